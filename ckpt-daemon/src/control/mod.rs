@@ -1,0 +1,3 @@
+//! The control connection between the launcher and each proxy.
+
+pub mod message;

@@ -1,0 +1,3 @@
+//! Driving CRIU.
+
+pub mod image;

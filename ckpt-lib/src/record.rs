@@ -1,0 +1,16 @@
+//! Small values, stored as CBOR streams in a node's image.
+
+use anyhow::{Context, Result};
+use ckpt_link::frame;
+use ckpt_storage::{ImageReader, ImageWriter};
+use serde::{Serialize, de::DeserializeOwned};
+
+/// Stores `value` as the stream `name`.
+pub fn put<T: Serialize>(image: &ImageWriter, name: &str, value: &T) -> Result<()> {
+    Ok(image.put(name, 0, &frame::to_bytes(value)?)?)
+}
+
+/// The reverse of [`put`].
+pub fn get<T: DeserializeOwned>(image: &ImageReader, name: &str) -> Result<T> {
+    frame::from_bytes(&image.read_all(name)?).with_context(|| format!("cannot understand the image's record {name:?}"))
+}

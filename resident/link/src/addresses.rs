@@ -1,0 +1,1 @@
+//! The table that maps the addresses that ranks know to those in use now.

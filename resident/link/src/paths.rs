@@ -1,0 +1,18 @@
+//! Fixed places inside a sandbox. They are the same on every host, as images hold them.
+
+/// The sandbox's private tmpfs. All of it is saved, except for [`WORK`].
+pub const SHM: &str = "/dev/shm";
+/// Our own files, and the MPI libraries' session folders.
+pub const SCRATCH: &str = "/dev/shm/.ckpt";
+/// A mount of its own, for CRIU's small images and logs. It is never saved.
+pub const WORK: &str = "/dev/shm/.ckpt-work";
+
+/// The job root's name in the scratch folder.
+pub const JOB_ROOT: &str = "ckpt-job-root";
+/// The preloaded library's name in the scratch folder.
+pub const PRELOAD: &str = "libckpt_preload.so";
+
+/// The job root reads the link from this pipe.
+pub const LINK_IN_FD: i32 = 3;
+/// The job root writes the link to this pipe.
+pub const LINK_OUT_FD: i32 = 4;

@@ -1,0 +1,1 @@
+//! The record of the paths that the job has opened for writing.

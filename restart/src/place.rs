@@ -1,0 +1,1 @@
+//! Which host each saved node goes to.
