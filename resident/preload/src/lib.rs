@@ -1,1 +1,23 @@
+//! The library that `ckpt` preloads into ranks and all that they start.
+//!
+//! It runs inside other people's programs, at any point of their lives: before `main`, in signal
+//! handlers, and between `vfork` and `exec`. So it prints nothing, keeps `errno` as the real
+//! function left it, and does as little as it can.
 
+/// The real function that one of ours stands in front of:
+/// `next!(close: fn(c_int) -> c_int)` is an `unsafe extern "C" fn(c_int) -> c_int`.
+/// The parameters may end in `...`.
+macro_rules! next {
+    ($name:ident: fn($($parameters:tt)*) $(-> $result:ty)?) => {{
+        static CACHE: $crate::next::Cache = $crate::next::Cache::new(concat!(stringify!($name), "\0"));
+        // SAFETY: the caller of this macro states the signature that the C function has.
+        #[allow(unused_unsafe)]
+        unsafe {
+            std::mem::transmute::<*mut libc::c_void, unsafe extern "C" fn($($parameters)*) $(-> $result)?>(CACHE.get())
+        }
+    }};
+}
+
+mod files;
+mod network;
+mod next;

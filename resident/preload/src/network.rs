@@ -1,0 +1,1 @@
+//! Interposed calls on network.
