@@ -2,6 +2,8 @@
 #![allow(dead_code, unused)]
 
 mod binding;
+mod cli;
+mod commands;
 mod control;
 mod hub;
 mod job;
@@ -10,4 +12,14 @@ mod mpi;
 mod proxy;
 mod settings;
 
-fn main() {}
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|word| word == "proxy") {
+        return proxy::main();
+    }
+    ExitCode::from(cli::main().unwrap_or_else(|error| {
+        eprintln!("ckpt: {error:#}");
+        job::EXIT_FAILED
+    }))
+}
