@@ -1,1 +1,51 @@
+//! The bench that the end-to-end tests stand on: a cluster of hosts made of namespaces, a handle on
+//! a command that runs in it, and the MPI programs to run. It needs root.
+//!
+//! Everything here panics on failure, and every wait has a deadline.
+//!
+//! ```no_run
+//! use ckpt_tests::{Cluster, Mpi, Steps};
+//!
+//! let cluster = Cluster::new(2);
+//! let app = Steps::new(Mpi::Mpich5);
+//! cluster.hold_at(3);
+//! let mut job = cluster.start(&format!("ckpt run -hosts node1:2,node2:2 -n 4 {app}"));
+//! job.wait_for_step(3);
+//! job.checkpoint();
+//! job.kill();
+//! cluster.assert_nothing_left();
+//! cluster.release();
+//! cluster.run("restart").assert_resumed_after(3).assert_checksum(&app.checksum(4));
+//! ```
 
+mod cluster;
+mod job;
+mod launch;
+mod outcome;
+mod process;
+mod programs;
+mod steps;
+mod system;
+pub mod tools;
+
+pub use cluster::{Cluster, ClusterOptions, Host, HostOptions};
+pub use job::Job;
+pub use launch::Launch;
+pub use nix::sys::signal::Signal;
+pub use outcome::Outcome;
+pub use process::Process;
+pub use programs::{Mpi, program, program_with};
+pub use steps::Steps;
+pub use system::{deadline, wait_until};
+
+/// Ends the calling test early, or fails it in CI, if something optional is not installed.
+///
+/// Takes an [`Mpi`] or another [`tools::Optional`].
+#[macro_export]
+macro_rules! require {
+    ($($tool:expr),+) => {
+        $(if !$crate::tools::Optional::usable(&$tool) {
+            return;
+        })+
+    };
+}

@@ -1,0 +1,199 @@
+//! One host: its own network, mount, pid, uts, ipc and time namespaces, and a login service.
+
+use super::site::{Site, make_folder};
+use crate::{
+    Job, Launch, Outcome, Process,
+    system::{clean_command, only_child, output_of, start_keeper, wait_until},
+};
+use std::{
+    fs,
+    net::{Ipv4Addr, Ipv6Addr},
+    os::unix::fs::chown,
+    path::{Path, PathBuf},
+    process::{Child, Command},
+    sync::{Arc, Mutex},
+};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HostOptions {
+    /// The host is in 10.77.SUBNET.0/24 and fd77:SUBNET::/64. The switch routes between subnets.
+    pub subnet: u8,
+    /// A `/tmp` of its own, where the others share one.
+    pub own_tmp: bool,
+    /// Seconds added to its monotonic and boot clocks, as if it had been up for that much longer.
+    pub extra_uptime: u32,
+}
+
+/// A handle on a host, cheap to clone.
+#[derive(Clone)]
+pub struct Host(Arc<Machine>);
+
+struct Machine {
+    name: String,
+    subnet: u8,
+    /// The last part of its addresses, which no other host of the cluster has had.
+    number: u8,
+    init: i32,
+    /// `None` once the host is dead.
+    keeper: Mutex<Option<Child>>,
+    site: Arc<Site>,
+}
+
+impl Host {
+    pub(super) fn boot(site: &Arc<Site>, name: &str, number: u8, options: HostOptions) -> Self {
+        let disk = site.folder.join("disks").join(name);
+        make_folder(&disk.join("tmp"), 0o1777);
+        make_folder(&disk.join("local"), 0o755);
+        chown(disk.join("local"), Some(site.user.id), Some(site.user.id)).unwrap();
+
+        let mut unshare = site.on_switch("unshare");
+        unshare.args(["--net", "--uts", "--ipc", "--pid", "--time", "--fork", "--mount-proc", "--propagation=slave"]);
+        unshare.args(["monotonic", "boottime"].map(|clock| format!("--{clock}={}", options.extra_uptime)));
+        unshare.args(["sh", "-c", include_str!("host.sh"), "init"]).arg(&site.folder);
+        let keeper = start_keeper(unshare.args([name, &options.own_tmp.to_string()]));
+        let init = only_child(keeper.id()).expect("the host has no init");
+        let network = fs::read_link(format!("/proc/{init}/ns/net")).unwrap();
+        site.networks.lock().unwrap().insert(name.to_owned(), network);
+
+        let keeper = Mutex::new(Some(keeper));
+        let host = Self(Arc::new(Machine {
+            name: name.into(),
+            subnet: options.subnet,
+            number,
+            init,
+            keeper,
+            site: site.clone(),
+        }));
+        host.plug_in();
+        host.start_login_service();
+        host
+    }
+
+    fn plug_in(&self) {
+        let Machine { name, subnet, number, init, site, .. } = &*self.0;
+        let (v4, v6) = (self.ipv4(), self.ipv6());
+        let cable = format!("link add port{number} up master net{subnet} type veth peer name eth0 netns {init}");
+        output_of(site.on_switch("ip").args(cable.split(' ')));
+        let mut settings = format!(
+            "link set lo up\nlink set eth0 up\naddress add {v6}/64 dev eth0 nodad\nroute add ::/0 via fd77:{subnet:x}::1\n"
+        );
+        if site.options.ipv6_only {
+            site.append_to_etc("hosts", &format!("{v6} {name} {name}-v6\n"));
+        } else {
+            settings += &format!("address add {v4}/24 dev eth0\nroute add default via 10.77.{subnet}.1\n");
+            site.append_to_etc("hosts", &format!("{v4} {name}\n{v6} {name}-v6\n"));
+        }
+        self.root_shell(&format!("ip -batch - <<END\n{settings}END"));
+        // The kernel takes its time to notice a carrier, and drops packets until then.
+        let state = self.path("/sys/class/net/eth0/operstate");
+        wait_until("the host's link", || fs::read_to_string(&state).is_ok_and(|state| state == "up\n"));
+    }
+
+    fn start_login_service(&self) {
+        let site = self.site();
+        let ready = if site.options.without_sshd {
+            let socket = site.folder.join("rsh").join(self.name());
+            let _ = fs::remove_file(&socket);
+            let user = site.user.switch_to().join(" ");
+            let folder = site.folder.display();
+            self.root_shell(&format!(
+                "HOME={folder}/home {user} {folder}/bin/test-rsh --serve {socket:?} >/dev/null 2>&1 &"
+            ));
+            socket
+        } else {
+            self.root_shell("mkdir -m 755 /run/sshd && /usr/sbin/sshd -E /run/sshd.log");
+            self.path("/run/login.pid")
+        };
+        wait_until("the host's login service", || ready.exists());
+        self.adopt_services();
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub fn ipv4(&self) -> Ipv4Addr {
+        Ipv4Addr::new(10, 77, self.0.subnet, self.0.number)
+    }
+
+    /// `NAME-v6` resolves to it.
+    pub fn ipv6(&self) -> Ipv6Addr {
+        Ipv6Addr::new(0xfd77, self.0.subnet.into(), 0, 0, 0, 0, 0, self.0.number.into())
+    }
+
+    /// A path by which the test reaches a file as this host sees it, in its `/tmp` for instance.
+    pub fn path(&self, absolute: impl AsRef<Path>) -> PathBuf {
+        Path::new(&format!("/proc/{}/root", self.0.init)).join(absolute.as_ref().strip_prefix("/").unwrap())
+    }
+
+    /// A command line, split into words as a shell would but with no expansion.
+    pub fn command(&self, line: &str) -> Launch {
+        Launch::new(self, line)
+    }
+
+    pub fn start(&self, line: &str) -> Job {
+        self.command(line).start()
+    }
+
+    #[track_caller]
+    pub fn run(&self, line: &str) -> Outcome {
+        self.command(line).run()
+    }
+
+    /// Runs a script as root, which must succeed, and returns its stdout.
+    #[track_caller]
+    pub fn root_shell(&self, script: &str) -> String {
+        output_of(self.enter().args(["sh", "-ec", script]))
+    }
+
+    /// What runs here, but for services.
+    pub fn processes(&self) -> Vec<Process> {
+        self.site().processes().into_iter().filter(|process| process.host == self.name()).collect()
+    }
+
+    /// Counts what runs here now as the host's own services, which a job is not blamed for leaving.
+    pub fn adopt_services(&self) {
+        let running = self.processes();
+        self.site().services.lock().unwrap().extend(running.iter().map(|process| process.pid));
+    }
+
+    /// Drops every packet to or from the host, in silence. Its processes run on.
+    pub fn cut_off(&self) {
+        self.root_shell(
+            "nft 'table inet cut {
+                chain in { type filter hook input priority 0; iifname != lo drop; }
+                chain out { type filter hook output priority 0; oifname != lo drop; }
+            }'",
+        );
+    }
+
+    pub fn reconnect(&self) {
+        self.root_shell("nft delete table inet cut");
+    }
+
+    /// Kills every process of the host, for good. Its peers see their connections close, unless it
+    /// was cut off first; that is how a power cut looks.
+    pub fn kill(&self) {
+        if let Some(mut keeper) = self.0.keeper.lock().unwrap().take() {
+            self.site().networks.lock().unwrap().remove(self.name());
+            // Waiting closes init's stdin first, and init's end waits for all the others.
+            let _ = keeper.wait();
+        }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.0.keeper.lock().unwrap().is_some()
+    }
+
+    pub(crate) fn site(&self) -> &Arc<Site> {
+        &self.0.site
+    }
+
+    /// A wrapper that runs its arguments on this host, as root.
+    pub(crate) fn enter(&self) -> Command {
+        assert!(self.is_alive(), "{} is dead", self.name());
+        let mut command = clean_command("nsenter");
+        command.args(["--net", "--mount", "--uts", "--ipc", "--pid", "--time", "--target", &self.0.init.to_string()]);
+        command
+    }
+}

@@ -1,0 +1,30 @@
+#!/bin/sh
+# Runs in new network and mount namespaces, which become the cluster's switch and the pattern for
+# its hosts' mounts. Holds them until stdin closes, and then removes the cluster's folder.
+set -eu
+site=$1
+
+# The hosts are dying at the same moment, and may still create a file.
+remove_site() {
+    umount --lazy "$site" || true
+    for _ in 1 2 3 4 5; do
+        rm -rf "$site" 2>/dev/null && break
+        sleep 1
+    done
+}
+trap remove_site EXIT
+
+# Shared, so that what is later mounted here appears on every host.
+mount --bind "$site" "$site"
+mount --make-shared "$site"
+for name in passwd group shadow hosts nsswitch.conf ssh; do
+    mount --bind "$site/etc/$name" "/etc/$name"
+done
+mount --bind "$site/tmp" /tmp
+
+cd /proc/sys/net
+echo 1 >ipv4/ip_forward
+echo 1 >ipv6/conf/all/forwarding
+echo 0 >ipv6/conf/default/accept_dad
+echo ready
+cat >/dev/null

@@ -1,0 +1,91 @@
+//! The shared test program, `tests/programs/steps.c`, and the helpers that follow its output.
+
+use crate::{
+    Cluster, Job, Mpi, Outcome, program,
+    system::{clean_command, output_of},
+};
+use std::{fmt, fs, os::unix::fs::symlink};
+
+/// A command line of the shared test program, which `Display` prints.
+#[derive(Clone, Debug)]
+pub struct Steps {
+    path: String,
+    options: Vec<String>,
+}
+
+impl Steps {
+    /// Ten steps round a ring, with 256 KiB messages and 1 MiB of memory per rank.
+    pub fn new(mpi: Mpi) -> Self {
+        Self { path: program("steps", mpi), options: Vec::new() }
+    }
+
+    /// Adds options, as the head of `steps.c` lists them: `"--pattern all --steps 50"`.
+    pub fn with(mut self, options: &str) -> Self {
+        self.options.extend(options.split_whitespace().map(String::from));
+        self
+    }
+
+    /// The program without its options.
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    /// What an uninterrupted run prints, worked out in one process with no MPI and no `ckpt`.
+    pub fn checksum(&self, ranks: usize) -> String {
+        let mut model = clean_command(program("steps", Mpi::None));
+        output_of(model.args(&self.options).args(["--model", &ranks.to_string()])).trim().to_owned()
+    }
+}
+
+impl fmt::Display for Steps {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.path)?;
+        self.options.iter().try_for_each(|option| write!(f, " {option}"))
+    }
+}
+
+impl Cluster {
+    /// Lets a program that uses `gate.h` go as far as this step. There it stays busy, but gets no further.
+    pub fn hold_at(&self, step: u64) {
+        symlink(step.to_string(), self.path("gate.new")).unwrap();
+        fs::rename(self.path("gate.new"), self.path("gate")).unwrap();
+    }
+
+    /// Lets it run to its end.
+    pub fn release(&self) {
+        self.hold_at(u64::MAX);
+    }
+}
+
+impl Job {
+    #[track_caller]
+    pub fn wait_for_step(&mut self, step: u64) {
+        self.wait_for_stdout(&format!("step {step} done"));
+    }
+}
+
+impl Outcome {
+    /// The steps that this run printed.
+    pub fn steps(&self) -> Vec<u64> {
+        self.stdout.lines().filter_map(|line| line.strip_prefix("step ")?.strip_suffix(" done")?.parse().ok()).collect()
+    }
+
+    /// The run succeeded, and printed this checksum once.
+    #[track_caller]
+    pub fn assert_checksum(&self, expected: &str) -> &Self {
+        self.assert_success();
+        let printed: Vec<_> = self.stdout.lines().filter_map(|line| line.strip_prefix("checksum ")).collect();
+        assert_eq!(printed, [expected], "the checksum is wrong");
+        self
+    }
+
+    /// The run did not begin again: it printed the steps after this one, each once and in order.
+    #[track_caller]
+    pub fn assert_resumed_after(&self, step: u64) -> &Self {
+        assert!(!self.stdout.lines().any(|line| line == "start"), "the program began again");
+        let steps = self.steps();
+        let expected: Vec<_> = (step + 1..).take(steps.len().max(1)).collect();
+        assert_eq!(steps, expected, "the program did not resume after step {step}");
+        self
+    }
+}
