@@ -24,6 +24,7 @@ mod launch;
 mod outcome;
 mod process;
 mod programs;
+mod slurm;
 mod steps;
 mod system;
 pub mod tools;
@@ -35,6 +36,7 @@ pub use nix::sys::signal::Signal;
 pub use outcome::Outcome;
 pub use process::Process;
 pub use programs::{Mpi, program, program_with};
+pub use slurm::Slurm;
 pub use steps::Steps;
 pub use system::{deadline, wait_until};
 

@@ -1,6 +1,6 @@
 //! The bench itself: other tests prove little unless it does what it says.
 
-use ckpt_tests::{Cluster, ClusterOptions, HostOptions, Mpi, Steps, require, wait_until};
+use ckpt_tests::{Cluster, ClusterOptions, HostOptions, Mpi, Slurm, Steps, require, wait_until};
 use std::{
     io::{BufRead, BufReader},
     path::Path,
@@ -66,4 +66,21 @@ fn the_modelled_checksum_is_that_of_a_run_without_ckpt() {
     require!(Mpi::Mpich5);
     let app = Steps::new(Mpi::Mpich5).with("--pattern mixed");
     cluster.run(&format!("{} -n 4 {app}", Mpi::Mpich5.tool("mpiexec"))).assert_checksum(&app.checksum(4));
+}
+
+#[test]
+fn slurm_runs_preempts_and_requeues_the_users_jobs() {
+    let cluster = Cluster::new(3);
+    let slurm = Slurm::start(&cluster);
+    let script =
+        "#!/bin/sh\n[ -z $SLURM_RESTART_COUNT ] || exit 0\nsrun sh -c 'echo $(id -un) on $(hostname); sleep 1000'\n";
+    cluster.script("job.sh", script);
+    let job = slurm.submit("--nodes 3 --exclusive job.sh");
+    for node in 1..=3 {
+        slurm.wait_for_output(job, &format!("tester on node{node}"));
+    }
+    slurm.submit("--partition high --wrap true");
+    slurm.wait_for_state(job, "COMPLETED");
+    assert_eq!(slurm.field(job, "Restarts"), "1");
+    cluster.assert_nothing_left();
 }

@@ -5,7 +5,7 @@ mod host;
 mod site;
 
 pub use host::{Host, HostOptions};
-pub(crate) use site::Site;
+pub(crate) use site::{Site, make_folder, write_file};
 
 use crate::{
     Job, Launch, Outcome, Process,
@@ -13,7 +13,6 @@ use crate::{
     tools,
 };
 use serde_json::Value;
-use site::{make_folder, write_file};
 use std::{
     collections::BTreeSet,
     fs,

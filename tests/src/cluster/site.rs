@@ -53,7 +53,7 @@ impl Site {
         // Not under /tmp, which the hosts replace.
         let temporary = tempfile::Builder::new().prefix("ckpt-test.").tempdir_in("/var/tmp").unwrap();
         let folder = temporary.path();
-        for name in ["", "bin", "etc", "etc/ssh", "disks", "local", "work", "home"] {
+        for name in ["", "bin", "etc", "etc/slurm", "etc/ssh", "disks", "local", "work", "home"] {
             make_folder(&folder.join(name), 0o755);
         }
         for name in ["tmp", "rsh"] {

@@ -17,8 +17,8 @@ trap remove_site EXIT
 # Shared, so that what is later mounted here appears on every host.
 mount --bind "$site" "$site"
 mount --make-shared "$site"
-for name in passwd group shadow hosts nsswitch.conf ssh; do
-    mount --bind "$site/etc/$name" "/etc/$name"
+for name in passwd group shadow hosts nsswitch.conf ssh slurm; do
+    [ ! -e "/etc/$name" ] || mount --bind "$site/etc/$name" "/etc/$name"
 done
 mount --bind "$site/tmp" /tmp
 

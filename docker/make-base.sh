@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Makes a base image with debootstrap, for a machine that can pull none, and prints its name.
+# It is this machine's Debian release, so binaries built here run in it. Needs root.
+#
+#   make-base.sh CACHE_FOLDER
+set -euo pipefail
+
+readonly cache=${1:?usage: make-base.sh CACHE_FOLDER}
+# shellcheck source=/dev/null
+suite=$(. /etc/os-release && echo "$VERSION_CODENAME")
+readonly image=ckpt-base:$suite archive=$cache/base-$suite.tar
+
+mkdir -p "$cache"
+exec 9<"$cache"
+flock 9
+if ! docker image inspect "$image" >/dev/null 2>&1; then
+    if [[ ! -e $archive ]]; then
+        # shellcheck disable=SC2016 # apt expands this itself
+        mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p)}
+        rm -rf --one-file-system "$cache/root"
+        # In a mount namespace, so that its mounts go away even if it is killed.
+        unshare --mount debootstrap --variant=minbase "$suite" "$cache/root" ${mirror:+"$mirror"} >&2
+        tar -C "$cache/root" --exclude='./var/cache/apt/archives/*.deb' -cf "$archive.partial" .
+        rm -rf --one-file-system "$cache/root"
+        mv "$archive.partial" "$archive"
+    fi
+    docker import "$archive" "$image" >&2
+fi
+echo "$image"
