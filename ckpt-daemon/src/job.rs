@@ -61,6 +61,32 @@ pub enum Start {
     Restart { num: Option<u64>, dry_run: bool },
 }
 
+/// What the command line of a restart says about the job. Hydra had users repeat theirs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Expected {
+    pub ranks: Option<u32>,
+    /// Each program with its arguments, if any were named.
+    pub commands: Vec<Vec<OsString>>,
+}
+
+impl Expected {
+    /// Refuses to restart another job than the one that the user described.
+    pub fn check(&self, recorded: &Job) -> anyhow::Result<()> {
+        let programs = &recorded.world.programs;
+        let ranks: u32 = programs.iter().map(|program| program.ranks).sum();
+        if let Some(wanted) = self.ranks.filter(|&wanted| wanted != ranks) {
+            anyhow::bail!("the checkpoint has {ranks} ranks, and cannot restart as {wanted}; leave -n out");
+        }
+        let commands: Vec<_> = programs.iter().map(|program| program.argv.clone()).collect();
+        anyhow::ensure!(
+            self.commands.is_empty() || self.commands == commands,
+            "the checkpoint is of `{}`, not of the command given; use `ckpt restart` to go on with it",
+            commands.join(&OsString::from(":")).join(" ".as_ref()).display()
+        );
+        Ok(())
+    }
+}
+
 /// One call of the launcher.
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -70,6 +96,8 @@ pub struct Request {
     pub hosts: Vec<Host>,
     pub spare_hosts: Vec<Host>,
     pub settings: Settings,
+    /// For a restart: to be checked against the recorded job.
+    pub expected: Expected,
     /// `MPIEXEC_TIMEOUT`.
     pub timeout: Option<Duration>,
     /// `--ckpoint-deadline`.

@@ -5,12 +5,15 @@ mod binding;
 mod cli;
 mod commands;
 mod control;
+mod hosts;
 mod hub;
 mod job;
 mod launcher;
+mod logging;
 mod mpi;
 mod proxy;
 mod settings;
+mod text_file;
 
 use std::process::ExitCode;
 

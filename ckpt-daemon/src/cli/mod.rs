@@ -1,38 +1,73 @@
-//! The command line.
+//! The command line: words, config file and variables in; a [`crate::job::Request`] or a command out.
 
-use crate::commands::{self, Common};
-use clap::Parser;
-use std::ffi::OsString;
+mod config_file;
+mod environment;
+mod grammar;
+mod manual;
+mod options;
+mod parse;
+mod request;
+#[cfg(test)]
+mod tests;
+mod values;
+mod variables;
+mod words;
 
-#[derive(Parser)]
-#[command(name = "ckpt", version)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-    #[arg(long = "ckpoint-prefix", env = "HYDRA_CKPOINT_PREFIX", default_value = "checkpoints", global = true)]
-    prefix: OsString,
-    #[arg(long, global = true)]
-    json: bool,
+use crate::{
+    commands::{self, Common},
+    job::EXIT_FAILED,
+    launcher, logging,
+};
+use anyhow::{Context, Result};
+use grammar::Action;
+use parse::Parsed;
+use std::io::{ErrorKind, Write};
+pub use variables::Variables;
+
+/// Does what the command line asks, and returns the exit status.
+pub fn main() -> Result<u8> {
+    let variables = Variables::of_this_process();
+    match parse::parse(std::env::args_os().collect(), &variables) {
+        Ok(parsed) => act(parsed, &variables),
+        Err(error) => {
+            let help = error.downcast::<clap::Error>()?;
+            ignore_closed_pipe(help.print())?;
+            Ok(if help.use_stderr() { EXIT_FAILED } else { 0 })
+        }
+    }
 }
 
-#[derive(clap::Subcommand)]
-enum Command {
-    Checkpoint(commands::checkpoint::Args),
-    List(commands::list::Args),
-    Status(commands::status::Args),
-    Verify(commands::verify::Args),
-    Prune(commands::prune::Args),
+fn act(Parsed { cli, programs, as_mpiexec }: Parsed, variables: &Variables) -> Result<u8> {
+    let global = &cli.global;
+    logging::init(global.quiet, global.verbose);
+    let common = |json| -> Result<Common> {
+        Ok(Common { prefix: request::prefix(global, variables)?, trust_owner: global.trust_owner, json, quiet: global.quiet })
+    };
+    match &cli.action {
+        Action::Run(options) if options.info => print(manual::INFO.as_bytes()),
+        Action::Run(options) => launcher::launch(request::run(global, options, &programs, as_mpiexec, variables)?),
+        Action::Restart(options) => launcher::launch(request::restart(global, options, variables)?),
+        Action::Checkpoint(command) => commands::checkpoint::run(&common(command.json)?, &command.args),
+        Action::List(command) => commands::list::run(&common(command.json)?, &command.args),
+        Action::Status(command) => commands::status::run(&common(command.json)?, &command.args),
+        Action::Verify(command) => commands::verify::run(&common(command.json)?, &command.args),
+        Action::Prune(command) => commands::prune::run(&common(command.json)?, &command.args),
+        Action::Doctor(command) => unimplemented!(),
+        Action::Probe => unimplemented!(),
+        Action::SetupCriu { folder } => commands::setup_criu::run(folder.as_deref()),
+        Action::Completions { shell } => print(&manual::completions(*shell)),
+        Action::Manpages { folder } => manual::write_pages(folder).map(|()| 0),
+    }
 }
 
-pub fn main() -> anyhow::Result<u8> {
-    let cli = Cli::parse();
-    let prefix = ckpt_storage::Location::parse(&cli.prefix)?;
-    let common = Common { prefix, trust_owner: false, json: cli.json, quiet: false };
-    match &cli.command {
-        Command::Checkpoint(args) => commands::checkpoint::run(&common, args),
-        Command::List(args) => commands::list::run(&common, args),
-        Command::Status(args) => commands::status::run(&common, args),
-        Command::Verify(args) => commands::verify::run(&common, args),
-        Command::Prune(args) => commands::prune::run(&common, args),
+fn print(text: &[u8]) -> Result<u8> {
+    ignore_closed_pipe(std::io::stdout().write_all(text)).map(|()| 0)
+}
+
+/// A reader such as `head` may leave early.
+fn ignore_closed_pipe(written: std::io::Result<()>) -> Result<()> {
+    match written {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        other => other.context("cannot write to stdout"),
     }
 }

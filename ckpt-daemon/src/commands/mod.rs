@@ -3,6 +3,7 @@
 pub mod checkpoint;
 pub mod list;
 pub mod prune;
+pub mod setup_criu;
 pub mod status;
 pub mod verify;
 

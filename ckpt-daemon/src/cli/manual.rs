@@ -1,0 +1,50 @@
+//! What `ckpt` says about itself: man pages, shell completions and `-info`.
+
+use super::grammar;
+use anyhow::{Context, Result};
+use clap::{Command, builder::StyledStr};
+use clap_mangen::Man;
+use std::{fs, io::Write, path::Path};
+
+/// In the layout of Hydra's, which configure scripts search.
+pub const INFO: &str = concat!(
+    "ckpt build details:\n",
+    "    Version:                                 ",
+    env!("CARGO_PKG_VERSION"),
+    "\n",
+    "    Process Manager:                         pmi pmix\n",
+    "    Launchers available:                     ssh fork slurm\n",
+    "    Resource management kernels available:   user slurm\n",
+    "    Checkpointing libraries available:       criu\n",
+);
+
+pub fn completions(shell: clap_complete::Shell) -> Vec<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut grammar::command(), "ckpt", &mut script);
+    script
+}
+
+/// Writes `ckpt.1`, a page for each command, and `restart.1`.
+pub fn write_pages(folder: &Path) -> Result<()> {
+    let top = grammar::command();
+    let commands = top.get_subcommands().filter(|command| !command.is_hide_set() && command.get_name() != "help");
+    let named = commands.map(|command| (format!("ckpt-{}", command.get_name()), command));
+    let restart = top.find_subcommand("restart").map(|command| ("restart".to_owned(), command));
+    for (name, command) in named.chain(restart).chain([("ckpt".to_owned(), &top)]) {
+        let path = folder.join(format!("{name}.1"));
+        let written = fs::create_dir_all(folder).and_then(|()| fs::write(&path, page(command)?));
+        written.with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
+}
+
+fn page(command: &Command) -> std::io::Result<Vec<u8>> {
+    let source = concat!("ckpt ", env!("CARGO_PKG_VERSION"));
+    let mut page = Vec::new();
+    Man::new(command.clone().after_help(None::<&str>)).source(source).render(&mut page)?;
+    // The examples are laid out in columns, which roff would otherwise fill.
+    if let Some(notes) = command.get_after_help().map(StyledStr::to_string) {
+        writeln!(page, ".SH NOTES\n.nf\n{}\n.fi", notes.replace('-', "\\-"))?;
+    }
+    Ok(page)
+}

@@ -1,0 +1,75 @@
+//! The launcher's environment, and the options that its variables stand for.
+
+use super::words::{Given, Origin};
+use clap::{Arg, Command};
+use std::{
+    ffi::{OsStr, OsString},
+    os::unix::ffi::OsStrExt,
+};
+
+/// A snapshot of the environment.
+#[derive(Clone, Debug, Default)]
+pub struct Variables(pub Vec<(OsString, OsString)>);
+
+impl Variables {
+    pub fn of_this_process() -> Self {
+        Self(std::env::vars_os().collect())
+    }
+
+    /// An empty variable counts as unset.
+    pub fn get(&self, name: &str) -> Option<&OsStr> {
+        self.0.iter().find(|(known, value)| known == name && !value.is_empty()).map(|(_, value)| value.as_os_str())
+    }
+
+    /// The first of `names` that is set, with its value.
+    pub fn first(&self, names: &[impl AsRef<str>]) -> Option<(String, &OsStr)> {
+        names.iter().find_map(|name| Some((name.as_ref().to_owned(), self.get(name.as_ref())?)))
+    }
+
+    /// The options of `command` that are set by variables.
+    pub(super) fn options(&self, command: &Command) -> Vec<Given> {
+        let mut options = Vec::new();
+        for long in command.get_arguments().filter_map(Arg::get_long) {
+            let Some((name, value)) = self.first(&names_for(long)) else { continue };
+            let values = value.as_bytes().split(|&byte| long == "ckpoint-save" && byte == b':');
+            options.extend(values.filter(|value| !value.is_empty()).map(|value| Given {
+                long: long.to_owned(),
+                value: Some(OsStr::from_bytes(value).to_owned()),
+                origin: Origin::Variable(name.clone()),
+            }));
+        }
+        options
+    }
+}
+
+/// The variables that stand for an option, the strongest first.
+pub(super) fn names_for(long: &str) -> Vec<String> {
+    let ours = |name: &str| vec![format!("HYDRA_CKPOINT_{}", name.to_ascii_uppercase().replace('-', "_"))];
+    let names: &[&str] = match long {
+        "ckpoint-interval" => &["HYDRA_CKPOINT_INTERVAL", "HYDRA_CKPOINT_INT"],
+        "ckpointlib" => &["HYDRA_CKPOINTLIB"],
+        "hostfile" => &["HYDRA_HOST_FILE"],
+        "launcher" => &["HYDRA_LAUNCHER", "HYDRA_BOOTSTRAP"],
+        "launcher-exec" => &["HYDRA_LAUNCHER_EXEC", "HYDRA_BOOTSTRAP_EXEC"],
+        "launcher-args" => &["HYDRA_LAUNCHER_EXTRA_ARGS"],
+        "iface" => &["HYDRA_IFACE"],
+        "bind-to" => &["HYDRA_BINDING"],
+        "port-range" => &["MPIEXEC_PORT_RANGE", "MPICH_PORT_RANGE", "MPIR_CVAR_CH3_PORT_RANGE"],
+        "timeout" => &["MPIEXEC_TIMEOUT"],
+        "criu" | "resume" | "requeue" | "max-restarts" | "spare-hosts" | "mpi" => return ours(long),
+        _ => return long.strip_prefix("ckpoint-").map(ours).unwrap_or_default(),
+    };
+    names.iter().map(|&name| name.to_owned()).collect()
+}
+
+/// Names each option's variable in its help. Reading them is left to [`Variables::options`].
+pub(super) fn document(command: Command) -> Command {
+    let annotate = |arg: Arg| match names_for(arg.get_long().unwrap_or_default()).first() {
+        Some(name) => {
+            let help = format!("{} [env: {name}]", arg.get_help().cloned().unwrap_or_default());
+            arg.env(None).help(help)
+        }
+        None => arg,
+    };
+    command.mut_args(annotate).mut_subcommands(document)
+}

@@ -1,0 +1,37 @@
+//! The hosts and slots of a Slurm allocation.
+
+use super::{MAX_HOSTS, entry};
+use crate::{cli::Variables, job::Host};
+use anyhow::{Context, Result, ensure};
+
+/// The allocation that we run in, if any. `per_host` stands in for its task counts.
+pub fn allocation(variables: &Variables, per_host: Option<u32>) -> Result<Option<Vec<Host>>> {
+    let Some((source, list)) = variables.first(&["SLURM_JOB_NODELIST", "SLURM_NODELIST"]) else { return Ok(None) };
+    let mut hosts = entry::parse_list(&list.to_string_lossy()).and_then(super::settle).context(source.clone())?;
+    let counts = variables.first(&["SLURM_TASKS_PER_NODE", "SLURM_JOB_CPUS_PER_NODE"]);
+    if let (None, Some((counts_source, counts))) = (per_host, counts) {
+        let counts = parse_counts(&counts.to_string_lossy()).context(counts_source.clone())?;
+        ensure!(
+            counts.len() == hosts.len(),
+            "{counts_source} has counts for {} hosts, but {source} names {}; give the ranks on each with -ppn",
+            counts.len(),
+            hosts.len()
+        );
+        hosts.iter_mut().zip(counts).for_each(|(host, slots)| host.slots = slots);
+        hosts.retain(|host| host.slots > 0);
+        ensure!(!hosts.is_empty(), "{counts_source} gives no host a slot");
+    }
+    Ok(Some(hosts))
+}
+
+/// `2(x3),1` means 2, 2, 2, 1.
+fn parse_counts(text: &str) -> Result<Vec<u32>> {
+    let mut counts = Vec::new();
+    for run in text.split(',') {
+        let (count, times) = run.strip_suffix(')').and_then(|run| run.split_once("(x")).unwrap_or((run, "1"));
+        let times = times.parse().ok().filter(|&times| times <= MAX_HOSTS - counts.len());
+        let times = times.with_context(|| format!("{run:?} is not a count such as 2(x3), for up to {MAX_HOSTS} hosts"))?;
+        counts.extend(std::iter::repeat_n(entry::slots(count)?, times));
+    }
+    Ok(counts)
+}
