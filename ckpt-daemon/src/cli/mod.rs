@@ -41,7 +41,12 @@ fn act(Parsed { cli, programs, as_mpiexec }: Parsed, variables: &Variables) -> R
     let global = &cli.global;
     logging::init(global.quiet, global.verbose);
     let common = |json| -> Result<Common> {
-        Ok(Common { prefix: request::prefix(global, variables)?, trust_owner: global.trust_owner, json, quiet: global.quiet })
+        Ok(Common {
+            prefix: request::prefix(global, variables)?,
+            trust_owner: global.trust_owner,
+            json,
+            quiet: global.quiet,
+        })
     };
     match &cli.action {
         Action::Run(options) if options.info => print(manual::INFO.as_bytes()),

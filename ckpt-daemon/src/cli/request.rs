@@ -209,7 +209,10 @@ fn world(
             argv: argv.clone(),
             env: environment::for_program(job, section, &for_job, options.launch.hosts.launcher, variables),
             wdir: absolute(section.wdir.as_deref().unwrap_or(".".as_ref()))?,
-            ranks: section.np.filter(|&ranks| ranks > 0).unwrap_or(slots(own_hosts.get(index).map_or(hosts, |own| own))),
+            ranks: section
+                .np
+                .filter(|&ranks| ranks > 0)
+                .unwrap_or(slots(own_hosts.get(index).map_or(hosts, |own| own))),
         });
     }
     let ranks = programs.iter().fold(0u32, |sum, program| sum.saturating_add(program.ranks));

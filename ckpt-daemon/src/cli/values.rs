@@ -7,8 +7,8 @@ use crate::{
     job::Starter,
     settings::Interval,
 };
-use clap::builder::{OsStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use ckpt_link::message::Mpi;
+use clap::builder::{OsStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use std::{
     ffi::OsString,
     os::unix::ffi::{OsStrExt, OsStringExt},
@@ -84,7 +84,8 @@ pub fn interface(text: &str) -> Parsed<String> {
 }
 
 pub fn binding(text: &str) -> Parsed<Binding> {
-    text.parse().map_err(|error: anyhow::Error| error.chain().rev().map(|e| e.to_string()).collect::<Vec<_>>().join("; "))
+    text.parse()
+        .map_err(|error: anyhow::Error| error.chain().rev().map(|e| e.to_string()).collect::<Vec<_>>().join("; "))
 }
 
 /// `-map-by`, which in Hydra orders CPUs and in Open MPI also places ranks.

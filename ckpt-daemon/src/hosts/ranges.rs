@@ -47,7 +47,8 @@ fn members_of(range: &str) -> Result<Vec<String>> {
     let stem = first.trim_end_matches(|letter: char| letter.is_ascii_digit());
     let width = first.len() - stem.len();
     let number = |end: &str| end.strip_prefix(stem)?.parse::<u64>().ok();
-    let (first, last) = number(first).zip(number(last)).filter(|(first, last)| first <= last).with_context(malformed)?;
+    let (first, last) =
+        number(first).zip(number(last)).filter(|(first, last)| first <= last).with_context(malformed)?;
     ensure!(last - first < MAX_HOSTS as u64, "{range:?} is more than the limit of {MAX_HOSTS} hosts");
     ensure!(stem.len() + width <= MAX_NAME_BYTES, "a host name is over {MAX_NAME_BYTES} bytes");
     Ok((first..=last).map(|number| format!("{stem}{number:0width$}")).collect())

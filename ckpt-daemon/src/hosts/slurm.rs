@@ -30,7 +30,8 @@ fn parse_counts(text: &str) -> Result<Vec<u32>> {
     for run in text.split(',') {
         let (count, times) = run.strip_suffix(')').and_then(|run| run.split_once("(x")).unwrap_or((run, "1"));
         let times = times.parse().ok().filter(|&times| times <= MAX_HOSTS - counts.len());
-        let times = times.with_context(|| format!("{run:?} is not a count such as 2(x3), for up to {MAX_HOSTS} hosts"))?;
+        let times =
+            times.with_context(|| format!("{run:?} is not a count such as 2(x3), for up to {MAX_HOSTS} hosts"))?;
         counts.extend(std::iter::repeat_n(entry::slots(count)?, times));
     }
     Ok(counts)
