@@ -1,6 +1,26 @@
-//! The job root and the preloaded library, carried inside `ckpt`.
-#![allow(unused)]
-/// Writes both into `scratch`, under the names in `ckpt_link::paths`.
-pub fn install(scratch: &std::path::Path) -> std::io::Result<()> {
-    unimplemented!()
+//! The job root and the preloaded libraries, carried inside `ckpt`.
+
+use ckpt_link::paths;
+use std::{
+    fs::{File, Permissions},
+    io::{self, Write},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
+
+const FILES: [(&str, &[u8]); 3] = [
+    (paths::JOB_ROOT, include_bytes!(concat!(env!("OUT_DIR"), "/ckpt-job-root"))),
+    (paths::PRELOAD, include_bytes!(concat!(env!("OUT_DIR"), "/libckpt_preload.so"))),
+    (paths::PROBE, include_bytes!(concat!(env!("OUT_DIR"), "/libckpt_probe.so"))),
+];
+
+/// Writes them into `scratch`, under the names in `ckpt_link::paths`.
+pub fn install(scratch: &Path) -> io::Result<()> {
+    for (name, bytes) in FILES {
+        let mut file = File::create_new(scratch.join(name))?;
+        file.write_all(bytes)?;
+        // Whatever the umask: CRIU compares a mapped file's mode at restore.
+        file.set_permissions(Permissions::from_mode(0o700))?;
+    }
+    Ok(())
 }

@@ -1,7 +1,85 @@
 //! What each MPI library must be told so that it can be checkpointed.
+
+mod detect;
+mod transports;
+
 use crate::job::Job;
+use anyhow::{Result, bail};
+use ckpt_link::{
+    call::PMIX_VARIABLE,
+    message::{Mpi, Program},
+};
+use std::{ffi::OsStr, fs};
+use transports::Transports;
+
 /// Before a first launch: settles `world.mpi`, adds transport variables to the programs, and refuses
 /// settings that rule checkpoints out. Returns notices for the user.
-pub fn prepare(job: &mut Job, iface: Option<&str>) -> anyhow::Result<Vec<String>> {
-    Ok(Vec::new())
+pub fn prepare(job: &mut Job, iface: Option<&str>) -> Result<Vec<String>> {
+    let world = &mut job.world;
+    let found: Vec<_> = world.programs.iter().map(detect::library_of).collect();
+    if world.mpi == Mpi::Unknown {
+        let user_of = |mpi| found.iter().position(|library| library.mpi == mpi);
+        world.mpi = match (user_of(Mpi::Mpich), user_of(Mpi::OpenMpi)) {
+            (Some(mpich), Some(open_mpi)) => bail!(
+                "{} uses MPICH and {} uses Open MPI, which cannot form one job; no rank was started. \
+                 Build both with the same library",
+                world.programs[mpich].argv[0].display(),
+                world.programs[open_mpi].argv[0].display()
+            ),
+            (Some(_), None) => Mpi::Mpich,
+            (None, Some(_)) => Mpi::OpenMpi,
+            (None, None) => Mpi::Unknown,
+        };
+    }
+
+    let pmix = found.iter().find_map(|library| library.pmix.as_ref());
+    let transports = Transports { mpi: world.mpi, cross_memory_attach: cross_memory_attach_survives() };
+    for program in &mut world.programs {
+        if let Some(pmix) = pmix {
+            suggest(program, PMIX_VARIABLE, pmix);
+        }
+        if let Some(iface) = iface {
+            transports.use_interface(program, iface);
+        }
+        if job.checkpoints {
+            transports.restrict(program)?;
+        }
+    }
+
+    let idle_devices = if job.checkpoints && world.nodes.len() > 1 { rdma_devices() } else { Vec::new() };
+    Ok(unused_rdma_notice(&idle_devices).into_iter().collect())
+}
+
+/// The value that the program's ranks will see, if the launcher gives one.
+fn variable<'a>(program: &'a Program, name: &str) -> Option<&'a OsStr> {
+    program.env.iter().rev().find(|(given, _)| given == name).map(|(_, value)| value.as_os_str())
+}
+
+/// Sets a variable unless the user has.
+fn suggest(program: &mut Program, name: &str, value: impl AsRef<OsStr>) {
+    if variable(program, name).is_none() {
+        program.env.push((name.into(), value.as_ref().into()));
+    }
+}
+
+/// Under Yama, ranks read each other's memory by a permission that a restart does not bring back.
+fn cross_memory_attach_survives() -> bool {
+    fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").map_or(true, |scope| scope.trim() == "0")
+}
+
+fn rdma_devices() -> Vec<String> {
+    let devices = ["/sys/class/infiniband", "/sys/class/cxi"].into_iter().flat_map(fs::read_dir).flatten().flatten();
+    let mut names: Vec<_> = devices.map(|device| device.file_name().to_string_lossy().into_owned()).collect();
+    names.sort();
+    names
+}
+
+fn unused_rdma_notice(devices: &[String]) -> Option<String> {
+    (!devices.is_empty()).then(|| {
+        format!(
+            "RDMA cannot be checkpointed, so ranks on different hosts talk over TCP and not through {}. \
+             -iface picks the network; --no-ckpoint runs with RDMA and no checkpoints",
+            devices.join(", ")
+        )
+    })
 }

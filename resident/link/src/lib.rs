@@ -5,6 +5,7 @@
 //! and never change what is there.
 
 pub mod addresses;
+pub mod call;
 pub mod frame;
 pub mod message;
 pub mod paths;

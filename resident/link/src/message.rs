@@ -13,6 +13,8 @@ use std::ffi::OsString;
 pub type Rank = u32;
 /// The index of a node: one job root and its ranks. A host can carry several.
 pub type NodeId = u32;
+/// Chosen by a job root, to match the hub's reply to its request.
+pub type Ticket = u64;
 
 /// The job root stops reading its ranks' output while this much is not acknowledged.
 pub const OUTPUT_WINDOW: u64 = 1 << 20;
@@ -102,11 +104,39 @@ pub enum Up {
 
 /// What job roots ask of the launcher's hub, which joins their PMI and PMIx servers.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum HubRequest {}
+pub enum HubRequest {
+    /// The rank has greeted its process manager, so it will wait for all the others.
+    Joined(Rank),
+    /// The rank is in a PMI barrier. `puts` are its node's since the last such request.
+    Barrier { rank: Rank, puts: Vec<(ByteBuf, ByteBuf)> },
+    /// This node's share of a PMIx collective among `ranks`, which ascend. No ranks means all.
+    Fence { ticket: Ticket, ranks: Vec<Rank>, data: ByteBuf },
+    /// Asks for what a rank on another node has told its PMIx server.
+    Fetch { ticket: Ticket, rank: Rank },
+    /// Answers [`HubReply::Supply`].
+    Supplied { rank: Rank, data: Option<ByteBuf> },
+    /// Fails if the name is taken.
+    Publish { ticket: Ticket, name: ByteBuf, value: ByteBuf },
+    /// Fails if the name is not there.
+    Lookup { ticket: Ticket, name: ByteBuf },
+    /// Fails if the name is not there.
+    Unpublish { ticket: Ticket, name: ByteBuf },
+}
 
 /// What the hub tells a job root.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum HubReply {}
+pub enum HubReply {
+    /// Every rank is in the PMI barrier, and this is what they have put since the last one.
+    BarrierOver { puts: Vec<(ByteBuf, ByteBuf)> },
+    /// Every node's share, joined. `serial` is the same on all of them, and new for each collective.
+    FenceOver { ticket: Ticket, data: ByteBuf, serial: u64 },
+    /// The outcome of any other request with a ticket. `None` is a failure.
+    Answer { ticket: Ticket, value: Option<ByteBuf> },
+    /// Another node wants this rank's PMIx data.
+    Supply(Rank),
+    /// The rank has died, and the job goes on.
+    Died(Rank),
+}
 
 /// One of a rank's two output streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -180,6 +210,30 @@ pub struct World {
     pub survive_deaths: bool,
     /// A SIGTERM from outside the job means "checkpoint and stop", so it must not reach ranks.
     pub shield_sigterm: bool,
+}
+
+impl World {
+    /// The number of ranks.
+    pub fn size(&self) -> u32 {
+        self.programs.iter().map(|program| program.ranks).sum()
+    }
+
+    /// The section of the command line that `rank` belongs to, and its index.
+    pub fn program_of(&self, rank: Rank) -> Option<(usize, &Program)> {
+        let mut end = 0;
+        self.programs.iter().enumerate().find(|(_, program)| {
+            end += program.ranks;
+            rank < end
+        })
+    }
+
+    /// Each rank's node, in rank order.
+    pub fn node_of_each_rank(&self) -> Vec<NodeId> {
+        let mut placed: Vec<_> =
+            self.nodes.iter().zip(0..).flat_map(|(node, id)| node.ranks.iter().map(move |&rank| (rank, id))).collect();
+        placed.sort_unstable();
+        placed.into_iter().map(|(_, id)| id).collect()
+    }
 }
 
 /// All that a job root needs to start its ranks.

@@ -11,6 +11,10 @@ pub const WORK: &str = "/dev/shm/.ckpt-work";
 pub const JOB_ROOT: &str = "ckpt-job-root";
 /// The preloaded library's name in the scratch folder.
 pub const PRELOAD: &str = "libckpt_preload.so";
+/// The name, in the scratch folder, of the library that finds out which MPI a rank has loaded.
+pub const PROBE: &str = "libckpt_probe.so";
+/// The name, in the scratch folder, of the socket on which the job root takes calls from ranks.
+pub const CALLS: &str = "calls";
 
 /// The job root reads the link from this pipe.
 pub const LINK_IN_FD: i32 = 3;

@@ -1,0 +1,28 @@
+//! Finds out, from inside a rank, which MPI library it has loaded.
+//!
+//! The launcher cannot tell that of a script or an interpreter. This is preloaded into every rank,
+//! with or without a sandbox, and is on the path of no MPI call. It defines none of MPI's own
+//! names, as programs look those up to learn whether they have MPI.
+
+mod loaded;
+mod mpich;
+mod open_mpi;
+
+use ckpt_link::call::{self, Call};
+use libc::c_int;
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = report_use_of_mpi;
+
+/// Lets the job root catch a library that ran without ever speaking to it, and so ran alone.
+extern "C" fn report_use_of_mpi() {
+    let Some(function) = loaded::symbol("libmpi", c"PMPI_Initialized") else { return };
+    let mut initialized = 0;
+    // SAFETY: this is the signature of `MPI_Initialized`, which may be called at any time.
+    unsafe { std::mem::transmute::<*mut libc::c_void, unsafe extern "C" fn(*mut c_int) -> c_int>(function)(&mut initialized) };
+    if initialized != 0 {
+        // With no job root left there is nobody to tell.
+        let _ = call::make(Call::RanMpi);
+    }
+}

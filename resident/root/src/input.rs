@@ -1,0 +1,72 @@
+//! The launcher's stdin, on its way to the rank that reads it.
+
+use crate::channel::Channel;
+use nix::poll::PollFd;
+
+/// Once the rank has closed its stdin nothing more is acknowledged, so the launcher stops reading.
+#[derive(Default)]
+pub struct Input {
+    pipe: Option<Channel>,
+    ended: bool,
+    /// How many of the queued bytes an earlier launcher sent. The present one must not hear of them.
+    inherited: usize,
+}
+
+impl Input {
+    pub fn new(pipe: Channel) -> Self {
+        Self { pipe: Some(pipe), ..Self::default() }
+    }
+
+    pub fn queue(&mut self, bytes: &[u8]) {
+        if let Some(pipe) = &mut self.pipe {
+            pipe.queue(bytes);
+        }
+    }
+
+    pub fn end(&mut self) {
+        self.ended = true;
+    }
+
+    pub fn restarted(&mut self) {
+        self.ended = false;
+        self.inherited = self.pipe.as_ref().map_or(0, Channel::unsent);
+    }
+
+    pub fn waker(&self) -> Option<PollFd<'_>> {
+        self.pipe.as_ref()?.writable()
+    }
+
+    /// Writes what fits, and returns how many bytes to acknowledge.
+    pub fn flush(&mut self) -> usize {
+        let Some(pipe) = &mut self.pipe else { return 0 };
+        let before = pipe.unsent();
+        let broken = pipe.flush().is_err();
+        let written = before - pipe.unsent();
+        if broken || (self.ended && written == before) {
+            self.pipe = None;
+        }
+        let inherited = written.min(self.inherited);
+        self.inherited -= inherited;
+        written - inherited
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io;
+
+    #[test]
+    fn input_carries_on_over_a_restart_and_only_the_new_is_acknowledged() {
+        let (reader, writer) = io::pipe().unwrap();
+        let mut input = Input::new(Channel::new(writer).unwrap());
+        input.queue(b"old ");
+        input.end();
+        input.restarted();
+        assert_eq!(input.flush(), 0);
+        input.queue(b"new");
+        input.end();
+        assert_eq!(input.flush(), 3);
+        assert_eq!(io::read_to_string(reader).unwrap(), "old new");
+    }
+}
