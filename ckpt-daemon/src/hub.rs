@@ -109,8 +109,12 @@ impl Hub {
                 }
                 answer(ticket, accepted.then(ByteBuf::new))
             }
-            HubRequest::Lookup { ticket, name } => answer(ticket, self.find_name(&name).map(|at| self.names[at].1.clone())),
-            HubRequest::Unpublish { ticket, name } => answer(ticket, self.find_name(&name).map(|at| self.names.swap_remove(at).1)),
+            HubRequest::Lookup { ticket, name } => {
+                answer(ticket, self.find_name(&name).map(|at| self.names[at].1.clone()))
+            }
+            HubRequest::Unpublish { ticket, name } => {
+                answer(ticket, self.find_name(&name).map(|at| self.names.swap_remove(at).1))
+            }
         }
     }
 
@@ -136,7 +140,10 @@ impl Hub {
     }
 
     fn node_of(&self, rank: Rank) -> Result<NodeId> {
-        self.nodes.get(rank as usize).copied().with_context(|| format!("a rank named rank {rank}, which does not exist"))
+        self.nodes
+            .get(rank as usize)
+            .copied()
+            .with_context(|| format!("a rank named rank {rank}, which does not exist"))
     }
 
     fn all_ranks(&self) -> std::ops::Range<Rank> {
@@ -195,7 +202,10 @@ impl Hub {
             }
             self.fences_over += 1;
             for &(node, ticket) in fence.entered.iter().filter(|(node, _)| !self.lost_nodes.contains(node)) {
-                replies.push((vec![node], HubReply::FenceOver { ticket, data: fence.data.clone(), serial: self.fences_over }));
+                replies.push((
+                    vec![node],
+                    HubReply::FenceOver { ticket, data: fence.data.clone(), serial: self.fences_over },
+                ));
             }
         }
         Ok(replies)

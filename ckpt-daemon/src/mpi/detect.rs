@@ -26,7 +26,8 @@ pub struct Library {
 /// `Unknown` for a script, an interpreter, or a program that only other hosts have.
 pub fn library_of(program: &Program) -> Library {
     let Some(path) = locate(program) else { return Library::default() };
-    let Some(mut elf) = File::open(&path).ok().and_then(|file| ElfStream::<AnyEndian, _>::open_stream(file).ok()) else {
+    let Some(mut elf) = File::open(&path).ok().and_then(|file| ElfStream::<AnyEndian, _>::open_stream(file).ok())
+    else {
         return Library::default();
     };
     if elf.segments().iter().any(|segment| segment.p_type == elf::abi::PT_INTERP) {

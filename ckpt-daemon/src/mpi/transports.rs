@@ -24,7 +24,11 @@ impl Choice {
 
 const MPICH_CHOICES: [Choice; 2] = [
     // UCX's "sm" takes in System V segments and kernel modules too.
-    Choice { name: "UCX_TLS", usual: &["tcp", "posix", CMA, "self"], synonyms: &[("sm", "posix"), ("shm", "posix"), ("mm", "posix")] },
+    Choice {
+        name: "UCX_TLS",
+        usual: &["tcp", "posix", CMA, "self"],
+        synonyms: &[("sm", "posix"), ("shm", "posix"), ("mm", "posix")],
+    },
     Choice {
         name: "FI_PROVIDER",
         usual: &["tcp"],
@@ -111,13 +115,19 @@ impl Transports {
     }
 
     fn narrow(&self, program: &mut Program, choice: &Choice) -> Result<()> {
-        let usable: Vec<_> = choice.usual.iter().copied().filter(|&word| word != CMA || self.cross_memory_attach).collect();
+        let usable: Vec<_> =
+            choice.usual.iter().copied().filter(|&word| word != CMA || self.cross_memory_attach).collect();
         let given = setting(program, choice.name).filter(|given| given != "all").unwrap_or_else(|| "^".into());
         let chosen: Vec<_> = match given.strip_prefix('^') {
-            Some(unwanted) => usable.iter().copied().filter(|&word| !words(unwanted).any(|other| choice.meaning(other) == word)).collect(),
+            Some(unwanted) => usable
+                .iter()
+                .copied()
+                .filter(|&word| !words(unwanted).any(|other| choice.meaning(other) == word))
+                .collect(),
             None => words(&given).map(|word| choice.meaning(word)).collect(),
         };
-        let can_be_saved = |word: &&str| usable.contains(word) || choice.synonyms.iter().any(|(_, meant)| meant == word);
+        let can_be_saved =
+            |word: &&str| usable.contains(word) || choice.synonyms.iter().any(|(_, meant)| meant == word);
         if chosen.is_empty() || !chosen.iter().all(can_be_saved) {
             return refuse(choice.name, &given, &usable.join(","));
         }
@@ -141,7 +151,8 @@ fn exclude(program: &mut Program, name: &str, unusable: &[&str]) -> Result<()> {
     let given = setting(program, name).unwrap_or_else(|| "^".into());
     match given.strip_prefix('^') {
         Some(unwanted) => {
-            let all: Vec<_> = words(unwanted).filter(|word| !unusable.contains(word)).chain(unusable.iter().copied()).collect();
+            let all: Vec<_> =
+                words(unwanted).filter(|word| !unusable.contains(word)).chain(unusable.iter().copied()).collect();
             program.env.push((name.into(), format!("^{}", all.join(",")).into()));
         }
         None if words(&given).any(|word| unusable.contains(&word)) => {

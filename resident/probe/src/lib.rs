@@ -20,7 +20,9 @@ extern "C" fn report_use_of_mpi() {
     let Some(function) = loaded::symbol("libmpi", c"PMPI_Initialized") else { return };
     let mut initialized = 0;
     // SAFETY: this is the signature of `MPI_Initialized`, which may be called at any time.
-    unsafe { std::mem::transmute::<*mut libc::c_void, unsafe extern "C" fn(*mut c_int) -> c_int>(function)(&mut initialized) };
+    unsafe {
+        std::mem::transmute::<*mut libc::c_void, unsafe extern "C" fn(*mut c_int) -> c_int>(function)(&mut initialized)
+    };
     if initialized != 0 {
         // With no job root left there is nobody to tell.
         let _ = call::make(Call::RanMpi);

@@ -28,7 +28,9 @@ pub struct Caller {
 enum State {
     Calling,
     /// Waits for a checkpoint. It is `captured` once the job has paused with this call under way.
-    Waiting { captured: bool },
+    Waiting {
+        captured: bool,
+    },
     Holding(Rank),
     Answered,
 }

@@ -57,7 +57,8 @@ impl Environment {
         }
 
         // Waiting ranks spin, and would take the processor from those that they wait for.
-        let on_host: usize = world.nodes.iter().filter(|other| other.host == node.host).map(|other| other.ranks.len()).sum();
+        let on_host: usize =
+            world.nodes.iter().filter(|other| other.host == node.host).map(|other| other.ranks.len()).sum();
         if thread::available_parallelism().is_ok_and(|cpus| on_host > cpus.get()) {
             this.suggest("OMPI_MCA_mpi_yield_when_idle", "1");
             this.suggest("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1");

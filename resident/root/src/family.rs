@@ -43,8 +43,11 @@ fn wait(options: c_int) -> Option<(pid_t, Exit)> {
     let mut status = 0;
     // SAFETY: `status` is valid. nix's wrapper would lose a child that a real-time signal has killed.
     let pid = unsafe { libc::waitpid(-1, &mut status, options) };
-    let exit =
-        if libc::WIFSIGNALED(status) { Exit::Signal(libc::WTERMSIG(status)) } else { Exit::Code(libc::WEXITSTATUS(status)) };
+    let exit = if libc::WIFSIGNALED(status) {
+        Exit::Signal(libc::WTERMSIG(status))
+    } else {
+        Exit::Code(libc::WEXITSTATUS(status))
+    };
     (pid > 0).then_some((pid, exit))
 }
 

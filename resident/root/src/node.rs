@@ -80,12 +80,14 @@ impl Node {
         setrlimit(Resource::RLIMIT_NOFILE, needed.clamp(file_limit.0, file_limit.1), file_limit.1)?;
         rank::reserve_pmi_descriptor()?;
         for (local, &rank) in layout.ranks.iter().enumerate() {
-            let (_, program) = self.launch.world.program_of(rank).ok_or_else(|| io::Error::other("a rank has no program"))?;
+            let (_, program) =
+                self.launch.world.program_of(rank).ok_or_else(|| io::Error::other("a rank has no program"))?;
             let environment = Environment::new(&self.launch, program, rank, local);
-            let process = RankProcess::start(&self.launch, program, local, &environment, file_limit).map_err(|error| {
-                let name = program.argv.first().map(|name| name.to_string_lossy()).unwrap_or_default();
-                io::Error::other(format!("cannot start {name} as rank {rank}: {error}"))
-            })?;
+            let process =
+                RankProcess::start(&self.launch, program, local, &environment, file_limit).map_err(|error| {
+                    let name = program.argv.first().map(|name| name.to_string_lossy()).unwrap_or_default();
+                    io::Error::other(format!("cannot start {name} as rank {rank}: {error}"))
+                })?;
             self.ranks.push(process);
         }
         Ok(())
@@ -143,7 +145,10 @@ impl Node {
             other => return Err(io::Error::other(format!("expected to resume, but was sent {other:?}"))),
         };
         let now = Instant::now();
-        self.ranks.iter_mut().flat_map(|process| &mut process.outputs).for_each(|(_, output)| output.restart_clock(now));
+        self.ranks
+            .iter_mut()
+            .flat_map(|process| &mut process.outputs)
+            .for_each(|(_, output)| output.restart_clock(now));
         if restarted {
             self.link.renew()?;
             self.in_flight = 0;
@@ -156,7 +161,9 @@ impl Node {
     fn hear_hub(&mut self, reply: HubReply) {
         let actions = match reply {
             HubReply::BarrierOver { puts } => self.pmi.barrier_over(puts),
-            HubReply::Answer { ticket, value } => self.pmi.answer(ticket, value.as_ref().map(|value| &value[..])).into_iter().collect(),
+            HubReply::Answer { ticket, value } => {
+                self.pmi.answer(ticket, value.as_ref().map(|value| &value[..])).into_iter().collect()
+            }
             HubReply::Died(rank) => {
                 self.pmi.note_death(rank);
                 self.ranks.iter_mut().for_each(|process| process.owed_death_notice = true);
@@ -256,7 +263,9 @@ impl Node {
     fn reap(&mut self) -> io::Result<()> {
         while self.exits.read_signal()?.is_some() {}
         while let Some((pid, exit)) = family::reap() {
-            if let Some(process) = self.ranks.iter_mut().find(|process| process.pid == pid && process.life == Life::Running) {
+            if let Some(process) =
+                self.ranks.iter_mut().find(|process| process.pid == pid && process.life == Life::Running)
+            {
                 process.life = Life::Ended(exit, Instant::now());
             }
         }

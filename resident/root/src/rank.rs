@@ -133,7 +133,8 @@ impl Setup {
         for &cpu in launch.cpus.get(local).into_iter().flatten() {
             cpus.get_or_insert_with(CpuSet::new).set(cpu)?;
         }
-        let ignored = [(libc::SIGUSR1, launch.world.survive_deaths), (libc::SIGTERM, environment::shields_sigterm(launch))];
+        let ignored =
+            [(libc::SIGUSR1, launch.world.survive_deaths), (libc::SIGTERM, environment::shields_sigterm(launch))];
         let ignored = ignored.into_iter().filter_map(|(signal, wanted)| wanted.then_some(signal)).collect();
         Ok(Self { pmi, cpus, ignored, file_limit, dies_with_parent: !launch.sandboxed })
     }

@@ -63,7 +63,9 @@ impl Server {
         Self {
             kvs_name: format!("kvs_{}", world.id),
             universe_size: world.universe_size,
-            sections: sections.flat_map(|(index, program)| std::iter::repeat_n(index, program.ranks as usize)).collect(),
+            sections: sections
+                .flat_map(|(index, program)| std::iter::repeat_n(index, program.ranks as usize))
+                .collect(),
             store,
             stored_bytes: 0,
             fresh: Vec::new(),
@@ -125,11 +127,13 @@ impl Server {
                 return Ok(vec![Action::Stage(rank, MpiStage::Initialized), greeting]);
             }
             b"finalize" => return Ok(vec![Action::Stage(rank, MpiStage::Finalized), reply("finalize_ack rc=0")]),
-            b"get_maxes" => {
-                reply(&format!("maxes kvsname_max={KVS_NAME_BYTES} keylen_max={KEY_BYTES} vallen_max={VALUE_BYTES} rc=0"))
-            }
+            b"get_maxes" => reply(&format!(
+                "maxes kvsname_max={KVS_NAME_BYTES} keylen_max={KEY_BYTES} vallen_max={VALUE_BYTES} rc=0"
+            )),
             b"get_appnum" => reply(&format!("appnum appnum={} rc=0", self.sections.get(rank as usize).unwrap_or(&0))),
-            b"get_universe_size" => reply(&format!("universe_size size={} rc=0", self.universe_size.map_or(-1, i64::from))),
+            b"get_universe_size" => {
+                reply(&format!("universe_size size={} rc=0", self.universe_size.map_or(-1, i64::from)))
+            }
             b"get_my_kvsname" => reply(&format!("my_kvsname kvsname={} rc=0", self.kvs_name)),
             b"put" => match self.put(field("key")?, field("value")?) {
                 Ok(()) => reply("put_result rc=0 msg=success"),
@@ -148,9 +152,11 @@ impl Server {
             b"lookup_name" => {
                 self.ask(rank, "lookup_result", HubRequest::Lookup { ticket, name: ByteBuf::from(field("service")?) })
             }
-            b"unpublish_name" => {
-                self.ask(rank, "unpublish_result", HubRequest::Unpublish { ticket, name: ByteBuf::from(field("service")?) })
-            }
+            b"unpublish_name" => self.ask(
+                rank,
+                "unpublish_result",
+                HubRequest::Unpublish { ticket, name: ByteBuf::from(field("service")?) },
+            ),
             b"abort" => {
                 let code = wire::field(line, "exitcode").and_then(|code| str::from_utf8(code).ok()?.parse().ok());
                 Action::Abort(rank, code.unwrap_or(1))
