@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
-# Makes a base image with debootstrap, for a machine that can pull none, and prints its name.
-# It is this machine's Debian release, so binaries built here run in it. Needs root.
+# Does the slow part of the tests' image, once, and prints the name of its base image. Needs root.
 #
-#   make-base.sh CACHE_FOLDER
+# The base is made with debootstrap, so nothing is pulled from a registry. It is this machine's
+# Debian release, so binaries built here run in it.
+#
+#   prepare.sh CACHE_FOLDER
 set -euo pipefail
 
-readonly cache=${1:?usage: make-base.sh CACHE_FOLDER}
+readonly cache=${1:?usage: prepare.sh CACHE_FOLDER}
 # shellcheck source=/dev/null
 suite=$(. /etc/os-release && echo "$VERSION_CODENAME")
 readonly image=ckpt-base:$suite archive=$cache/base-$suite.tar
@@ -26,4 +28,7 @@ if ! docker image inspect "$image" >/dev/null 2>&1; then
     fi
     docker import "$archive" "$image" >&2
 fi
+checkout=$(dirname "$0")/..
+docker build --network host --build-arg "BASE=$image" --target runtime --tag "ckpt-runtime:$suite" \
+    --file "$checkout/docker/Dockerfile" "$checkout" >&2
 echo "$image"

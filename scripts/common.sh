@@ -1,0 +1,82 @@
+# shellcheck shell=bash
+# What the other scripts share. They source it from the root of the checkout.
+
+fail() {
+    echo "${0##*/}: $*" >&2
+    exit 1
+}
+
+say() {
+    printf '\n== %s\n' "$*"
+}
+
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    else
+        command -v sudo >/dev/null || fail "this needs root or sudo: $*"
+        sudo "$@"
+    fi
+}
+
+# Once per script, and only if something is to be installed.
+update_package_lists() {
+    [[ -z ${lists_updated:-} ]] || return 0
+    command -v apt-get >/dev/null || fail "this needs Debian's apt"
+    # Someone else's repository may be out of reach; a package that is then missing fails the install.
+    as_root apt-get -qq update || true
+    lists_updated=yes
+}
+
+# Installs those of the named Debian packages that are missing.
+install_packages() {
+    local package missing=()
+    for package; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    say "Installing ${missing[*]}"
+    update_package_lists
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get -qq -o DPkg::Lock::Timeout=600 install --yes --no-install-recommends "${missing[@]}"
+}
+
+# Leaves a C compiler and a Rust that is new enough on PATH.
+install_compilers() {
+    local needed version suffix
+    install_packages gcc libc6-dev ca-certificates
+    needed=$(sed -n 's/^rust-version = "\(.*\)"$/\1/p' Cargo.toml)
+    command -v cargo >/dev/null || PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH
+    if version=$(cargo --version 2>/dev/null | cut -d' ' -f2) && dpkg --compare-versions "$version" ge "$needed"; then
+        return
+    fi
+    update_package_lists
+    # A stable release of Debian keeps a recent Rust, for its browsers, in the -web packages.
+    for suffix in '' -web; do
+        version=$(LC_ALL=C apt-cache policy "rustc$suffix" | sed -n 's/^ *Candidate: \([0-9].*\)/\1/p')
+        if dpkg --compare-versions "$version" ge "$needed"; then
+            install_packages "rustc$suffix" "cargo$suffix"
+            PATH=/usr/bin:$PATH
+            return
+        fi
+    done
+    fail "this needs Rust $needed or later, which apt does not offer here. Install it with rustup"
+}
+
+# Puts a CRIU in the folder given, or in the one where ckpt looks, and sets `criu` to its path.
+install_criu() {
+    install_packages debian-archive-keyring
+    # The set-up script learns the mirror from apt's lists.
+    # shellcheck disable=SC2016 # apt expands this itself
+    [[ -n $(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian') ]] || update_package_lists
+    # shellcheck disable=SC2034 # for the caller
+    criu=$(scripts/setup-criu.sh "$@")
+}
+
+# Builds the release binaries, and sets `release` to their folder.
+build_release() {
+    say "Building ckpt"
+    cargo build --release --locked
+    # shellcheck disable=SC2034 # for the caller
+    release=$(realpath "${CARGO_TARGET_DIR:-target}/release")
+}
