@@ -1,5 +1,9 @@
 //! Bringing a job back: choose a checkpoint, check the hosts, place nodes, roll files back, restore.
 
+mod check;
 pub mod choose;
+mod credentials;
+mod memory;
 pub mod place;
+pub mod restore;
 pub mod rollback;

@@ -1,5 +1,60 @@
-//! The per-node proxy.
+//! The per-node proxy: it does the launcher's steps, and passes the job's messages both ways.
+//!
+//! `ckpt proxy` is started once on each host and forks a proxy for each node there. Under
+//! checkpoints a proxy is pid 1 of its node's sandbox, so nothing of the job can outlive it.
+
+mod fork;
+mod programs;
+mod root_link;
+mod saving;
+mod steps;
+mod uplink;
+
+use crate::control::message::{Ticket, VERSION};
+use crate::job::EXIT_FAILED;
+use anyhow::{Context, Result, ensure};
+use ckpt_link::{frame, message::NodeId};
+use std::process::ExitCode;
+
 /// `ckpt proxy`: to be called first thing in `main`, before any thread exists or logging is set up.
-pub fn main() -> std::process::ExitCode {
-    unimplemented!()
+pub fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("ckpt: proxy on {}: {error:#}", nix::unistd::gethostname().unwrap_or_default().display());
+            ExitCode::from(EXIT_FAILED)
+        }
+    }
+}
+
+fn run() -> Result<()> {
+    fork::detach()?;
+    let ticket = read_ticket()?;
+    crate::logging::init(false, ticket.verbosity);
+    let Some(node) = fork::one_for_each(our_nodes(&ticket)?)? else { return Ok(()) };
+    // A failure here is the answer to the launcher's first step, so that the user is told once.
+    let scratch = fork::enclose(ticket.sandbox);
+    let (uplink, inbox) = uplink::connect(&ticket, node)?;
+    steps::serve(&ticket, scratch, uplink, inbox)
+}
+
+fn read_ticket() -> Result<Ticket> {
+    const NOT_FOR_USERS: &str =
+        "no ticket came on stdin; `ckpt proxy` is started by `ckpt run`, which needs stdin passed on";
+    let stdin = &mut std::io::stdin().lock();
+    let version: String = frame::read(stdin).ok().flatten().context(NOT_FOR_USERS)?;
+    ensure!(
+        version == VERSION,
+        "this is ckpt {VERSION}, and the launcher is {version}; install the same on every host"
+    );
+    frame::read(stdin)?.context(NOT_FOR_USERS)
+}
+
+fn our_nodes(ticket: &Ticket) -> Result<&[NodeId]> {
+    if let [(_, nodes)] = &ticket.hosts[..] {
+        return Ok(nodes);
+    }
+    let name = std::env::var("SLURMD_NODENAME").context("cannot tell which host this is: SLURMD_NODENAME")?;
+    let host = ticket.hosts.iter().find(|host| host.0 == name);
+    Ok(&host.with_context(|| format!("Slurm calls this host {name}, which is not among the job's"))?.1)
 }

@@ -20,7 +20,13 @@ pub struct Policy {
 pub struct Files;
 impl Files {
     /// Before the job root starts, or after a restore.
-    pub fn new(policy: Policy) -> Result<Self> {
+    pub fn externals(&self) -> Vec<String> {
+        vec![]
+    }
+    pub fn release(&mut self, job: &Frozen) -> Result<()> {
+        Ok(())
+    }
+    pub fn new(policy: Policy, store: ckpt_storage::Store) -> Result<Self> {
         unimplemented!()
     }
     /// With this node frozen: flushes what the job wrote, and makes its mappings and descriptors

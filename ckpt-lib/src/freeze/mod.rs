@@ -1,22 +1,237 @@
 //! Holding the job still.
-#![allow(unused)]
+//!
+//! SIGSTOP will not do: anybody's SIGCONT ends it, and parents are told of it. Ptrace will not do
+//! alone, because CRIU must be the tracer. So each thread is *parked*: we keep its registers and
+//! signal mask, block every signal, and point it at a `syscall` instruction with `pause` loaded.
+//! It stays so through any signal, a failed dump and a restore, until we give its registers back.
+
+mod interrupted;
+mod stop;
+mod tracee;
+
+use crate::{parallel::on_own_thread, process};
+use anyhow::{Context, Result, anyhow, bail};
+use ckpt_link::message::Rank;
+use interrupted::Sleepers;
+use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+use stop::{Hold, Stopped};
+use tracee::{Patience, Registers, Tracee};
+
+const REGISTER_COUNT: usize = size_of::<Registers>() / size_of::<u64>();
+const NO_SYSCALL: u64 = u64::MAX;
+
+/// Freezes one process tree, round after round.
+#[derive(Debug)]
+pub struct Freezer {
+    root: i32,
+    stall_timeout: Duration,
+    sleepers: Sleepers,
+}
+
 /// Every thread of the job, parked in `pause` with all signals blocked. Nobody traces them.
-pub struct Frozen;
+/// It is stored with a checkpoint, and then stands for the restored job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Frozen {
+    processes: Vec<ParkedProcess>,
+    ranks: Vec<(Rank, i32)>,
+    stall_timeout: Duration,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct ParkedProcess {
+    pid: i32,
+    /// The address of a `syscall` instruction.
+    spot: u64,
+    threads: Vec<ParkedThread>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct ParkedThread {
+    tid: i32,
+    /// In the order of `user_regs_struct`.
+    registers: [u64; REGISTER_COUNT],
+    blocked_signals: u64,
+}
+
+impl Freezer {
+    pub fn new(root: i32, stall_timeout: Duration) -> Self {
+        Self { root, stall_timeout, sleepers: Sleepers::default() }
+    }
+
+    /// `ranks` gives the ranks' pids. On failure the job runs on.
+    pub fn freeze(&mut self, ranks: Vec<(Rank, i32)>) -> Result<Frozen> {
+        let mut frozen = Frozen { processes: Vec::new(), ranks, stall_timeout: self.stall_timeout };
+        let earlier = std::mem::take(&mut self.sleepers);
+        on_own_thread(|| {
+            let (mut hold, mut patience) = (Hold::default(), Patience::new(self.stall_timeout));
+            let parked = hold
+                .stop_tree(self.root, &mut patience)
+                .map_err(|stuck| (stuck.pid, anyhow!(stuck.cause)))
+                .and_then(|tree| {
+                    tree.into_iter().try_for_each(|process| {
+                        let pid = process.0;
+                        self.park(process, &earlier, &mut frozen, &mut patience).map_err(|cause| (pid, cause))
+                    })
+                });
+            if parked.is_err() {
+                // Whatever fails here has ended, and needs nothing put right.
+                for &thread in &hold.stopped {
+                    let _ = match frozen.threads().find(|parked| parked.tid == thread.0) {
+                        Some(parked) => parked.unpark(),
+                        None => self.sleepers.mend(&earlier, thread).and_then(|mended| thread.set_registers(mended)),
+                    };
+                }
+            }
+            for thread in hold.stopped {
+                let _ = thread.detach();
+            }
+            parked.map_err(|(pid, cause)| cause.context(format!("cannot freeze {}", frozen.describe(pid))))
+        })?;
+        Ok(frozen)
+    }
+
+    fn park(
+        &mut self,
+        (pid, threads): Stopped,
+        earlier: &Sleepers,
+        frozen: &mut Frozen,
+        patience: &mut Patience,
+    ) -> Result<()> {
+        let mappings = process::mappings(pid)?;
+        let vdso = mappings.iter().find(|mapping| mapping.name == b"[vdso]").map_or(0..0, |vdso| vdso.range.clone());
+        let spot = parking_spot(pid, &mappings)?;
+        frozen.processes.push(ParkedProcess { pid, spot, threads: Vec::new() });
+        let parked = &mut frozen.processes.last_mut().expect("one was just pushed").threads;
+        for thread in threads {
+            let blocked_signals = thread.blocked_signals()?;
+            let left_vdso = interrupted::leave_vdso(thread, &vdso, patience);
+            let registers = self.sleepers.mend(earlier, thread)?;
+            // SAFETY: the struct is that many `u64`s.
+            let words = unsafe { std::mem::transmute::<Registers, [u64; REGISTER_COUNT]>(registers) };
+            parked.push(ParkedThread { tid: thread.0, registers: words, blocked_signals });
+            left_vdso.context("it does not get out of the vDSO")?;
+            thread.block_signals(u64::MAX)?;
+            thread.set_registers(calling(registers, spot, libc::SYS_pause))?;
+        }
+        Ok(())
+    }
+}
+
 impl Frozen {
     /// The living processes, parents first, the job root among them.
     pub fn pids(&self) -> Vec<i32> {
-        unimplemented!()
+        self.processes.iter().map(|process| process.pid).collect()
     }
+
+    /// Every thread of every process.
+    pub fn tids(&self) -> impl Iterator<Item = i32> {
+        self.threads().map(|thread| thread.tid)
+    }
+
+    /// The rank that `pid` is, or descends from.
+    pub fn rank_of(&self, pid: i32) -> Option<Rank> {
+        let mut ancestors = std::iter::successors(Some(pid), |&pid| process::parent(pid));
+        ancestors.find_map(|pid| self.ranks.iter().find(|rank| rank.1 == pid)).map(|rank| rank.0)
+    }
+
     /// "rank 3 (pid 1004, lmp)", for messages.
     pub fn describe(&self, pid: i32) -> String {
-        unimplemented!()
+        let name = process::name(pid);
+        match self.rank_of(pid) {
+            Some(rank) => format!("rank {rank} (pid {pid}, {name})"),
+            None => format!("process {pid} ({name})"),
+        }
     }
+
     /// Makes the process run one system call. A failure of the call comes back as minus its errno.
-    pub fn syscall(&self, pid: i32, number: i64, arguments: &[u64]) -> anyhow::Result<i64> {
-        unimplemented!()
+    pub fn syscall(&self, pid: i32, number: i64, arguments: &[u64]) -> Result<i64> {
+        let process = self.processes.iter().find(|process| process.pid == pid).context("no such process is frozen")?;
+        let call = || -> nix::Result<i64> {
+            let mut patience = Patience::new(self.stall_timeout);
+            let thread = Tracee::seize(pid)?;
+            thread.wait_until_stopped(&mut patience)?;
+            let parked = calling(thread.registers()?, process.spot, libc::SYS_pause);
+            let mut call = calling(parked, process.spot, number);
+            let slots = [&mut call.rdi, &mut call.rsi, &mut call.rdx, &mut call.r10, &mut call.r8, &mut call.r9];
+            slots.into_iter().zip(arguments).for_each(|(slot, &argument)| *slot = argument);
+            thread.set_registers(call)?;
+            thread.run_to_syscall_edge(&mut patience)?;
+            if let Err(error) = thread.run_to_syscall_edge(&mut patience) {
+                // Let go in mid-call, it would run on from the spot into foreign code.
+                let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), nix::sys::signal::SIGKILL);
+                return Err(error);
+            }
+            let result = thread.registers()?.rax as i64;
+            thread.set_registers(parked)?;
+            thread.detach().map(|()| result)
+        };
+        on_own_thread(call).with_context(|| format!("cannot make {} run system call {number}", self.describe(pid)))
     }
+
     /// A duplicate of the process's descriptor (`pidfd_getfd`).
-    pub fn borrow_fd(&self, pid: i32, fd: i32) -> anyhow::Result<std::os::fd::OwnedFd> {
-        unimplemented!()
+    pub fn borrow_fd(&self, pid: i32, fd: i32) -> Result<OwnedFd> {
+        process::borrow_fd(pid, fd).with_context(|| format!("cannot borrow descriptor {fd} of {}", self.describe(pid)))
     }
+
+    /// Lets the job run on. Processes that were killed meanwhile are left to their parents.
+    pub fn thaw(self) -> Result<()> {
+        let unless_gone = |outcome: nix::Result<()>, tid: i32| match outcome {
+            Err(error) if error != Errno::ESRCH && !process::has_ended(tid) => {
+                Err(anyhow!("cannot thaw {}: {error}", self.describe(tid)))
+            }
+            _ => Ok(()),
+        };
+        on_own_thread(|| {
+            let mut patience = Patience::new(self.stall_timeout);
+            for tid in self.tids() {
+                unless_gone(Tracee::seize(tid).map(drop), tid)?;
+            }
+            // Last first: the end of a main thread is reported only after the others'.
+            for thread in self.threads().rev() {
+                patience.expect_soon();
+                let unparked = Tracee(thread.tid).wait_until_stopped(&mut patience).and_then(|()| thread.unpark());
+                unless_gone(unparked, thread.tid)?;
+            }
+            // The end of this thread lets go of all at once. One by one, the first to spin would hold us up.
+            Ok(())
+        })
+    }
+
+    fn threads(&self) -> impl DoubleEndedIterator<Item = &ParkedThread> {
+        self.processes.iter().flat_map(|process| &process.threads)
+    }
+}
+
+impl ParkedThread {
+    fn unpark(&self) -> nix::Result<()> {
+        // SAFETY: the struct is that many `u64`s.
+        let registers = unsafe { std::mem::transmute::<[u64; REGISTER_COUNT], Registers>(self.registers) };
+        Tracee(self.tid).set_registers(registers)?;
+        Tracee(self.tid).block_signals(self.blocked_signals)
+    }
+}
+
+/// `registers`, about to make the system call `number` from the instruction at `spot`.
+fn calling(registers: Registers, spot: u64, number: i64) -> Registers {
+    Registers { rip: spot, rax: number as u64, orig_rax: NO_SYSCALL, ..registers }
+}
+
+/// Finds a `syscall` instruction in a mapped file, where a restored process has it before its memory is filled in.
+fn parking_spot(pid: i32, mappings: &[process::Mapping]) -> Result<u64> {
+    const SYSCALL: [u8; 2] = [0x0f, 0x05];
+    let mut code: Vec<_> = mappings.iter().filter(|mapping| mapping.executable && mapping.inode != 0).collect();
+    code.sort_by_key(|mapping| !mapping.name.windows(6).any(|part| part == b"/libc." || part == b"/libc-"));
+    let memory = process::Memory::open(pid)?;
+    let mut page = [0; process::PAGE_BYTES];
+    for address in code.into_iter().flat_map(|mapping| mapping.range.clone().step_by(process::PAGE_BYTES)) {
+        if memory.read(address, &mut page).is_ok()
+            && let Some(offset) = page.windows(2).position(|bytes| bytes == SYSCALL)
+        {
+            return Ok(address + offset as u64);
+        }
+    }
+    bail!("its code has no 64-bit system call; only x86-64 programs can be checkpointed")
 }

@@ -10,7 +10,7 @@ use std::path::Path;
 pub struct Plan;
 impl Plan {
     /// On all nodes at once. Changes nothing; refuses with the difference where the restart cannot work.
-    pub fn make(image: &ImageReader, force: bool, peers: &dyn Peers) -> Result<Self> {
+    pub fn make(image: &ImageReader, store: &ckpt_storage::Store, force: bool, peers: &dyn Peers) -> Result<Self> {
         unimplemented!()
     }
     /// One line for each change that the user would see.

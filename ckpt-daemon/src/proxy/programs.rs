@@ -1,0 +1,39 @@
+//! Checking, before any rank starts, that this node's programs can.
+
+use anyhow::{Context, Result, bail};
+use ckpt_link::message::{NodeId, Program, World};
+use nix::unistd::{AccessFlags, access};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+pub fn check(world: &World, node: NodeId) -> Result<()> {
+    let mut first = 0;
+    for program in &world.programs {
+        let ranks = first..first + program.ranks;
+        if world.nodes[node as usize].ranks.iter().any(|rank| ranks.contains(rank)) {
+            check_one(program)?;
+        }
+        first = ranks.end;
+    }
+    Ok(())
+}
+
+fn check_one(program: &Program) -> Result<()> {
+    let folder = Path::new(&program.wdir);
+    access(&folder.join("."), AccessFlags::X_OK)
+        .with_context(|| format!("cannot enter the working folder {} (name another with -wdir)", folder.display()))?;
+    let name = Path::new(program.argv.first().context("no program was given")?);
+    let runnable = |path: &Path| match access(path, AccessFlags::X_OK) {
+        Ok(()) if path.is_dir() => Err(nix::Error::EISDIR),
+        outcome => outcome,
+    };
+    if name.as_os_str().as_bytes().contains(&b'/') {
+        return runnable(&folder.join(name)).with_context(|| format!("cannot run {}", name.display()));
+    }
+    let given = program.env.iter().rfind(|(variable, _)| variable == "PATH").map(|(_, path)| path.clone());
+    let path = given.or_else(|| std::env::var_os("PATH")).unwrap_or_else(|| "/bin:/usr/bin".into());
+    if !std::env::split_paths(&path).chain([".".into()]).any(|entry| runnable(&folder.join(entry).join(name)).is_ok()) {
+        bail!("cannot run {}: it is neither on PATH nor in {}", name.display(), folder.display());
+    }
+    Ok(())
+}

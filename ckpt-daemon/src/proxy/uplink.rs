@@ -1,0 +1,199 @@
+//! The proxy's connection to the launcher. The process ends when that closes or falls silent.
+
+use crate::control::message::{Step, Ticket, ToLauncher, ToProxy};
+use anyhow::{Context, Result, anyhow};
+use ckpt_lib::peers::Peers;
+use ckpt_link::frame;
+use ckpt_link::message::{NodeId, ToRoot};
+use crossbeam_channel::{Receiver, Sender, unbounded};
+use serde_bytes::ByteBuf;
+use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+/// Heartbeats carry progress too, which a bar on a terminal shows.
+const LONGEST_BEAT: Duration = Duration::from_millis(500);
+/// The head start that each of the launcher's addresses gets over the next.
+const ADDRESS_STAGGER: Duration = Duration::from_millis(250);
+
+/// Shared by all of the proxy's threads.
+#[derive(Debug)]
+pub struct Uplink {
+    node: NodeId,
+    /// This host's end of the connection.
+    pub address: IpAddr,
+    stream: Mutex<TcpStream>,
+    progress: AtomicU64,
+    bytes: AtomicU64,
+    call_offs: AtomicU64,
+}
+
+/// What the launcher has sent.
+pub struct Inbox {
+    pub steps: Receiver<(Step, StepPeers)>,
+    /// The queue to the job root.
+    pub to_root: (Sender<ToRoot>, Receiver<ToRoot>),
+}
+
+/// The rest of the job, as one step sees it.
+#[derive(Clone, Debug)]
+pub struct StepPeers {
+    uplink: Arc<Uplink>,
+    call_offs_before: u64,
+    shared: Receiver<Vec<ByteBuf>>,
+}
+
+pub fn connect(ticket: &Ticket, node: NodeId) -> Result<(Arc<Uplink>, Inbox)> {
+    let mut stream = reach_launcher(ticket)?;
+    frame::write(&mut stream, &ToLauncher::Hello { node })?;
+    let (incoming, address) = (stream.try_clone()?, stream.local_addr()?.ip().to_canonical());
+    let zero = AtomicU64::default;
+    let uplink =
+        Arc::new(Uplink { node, address, stream: stream.into(), progress: zero(), bytes: zero(), call_offs: zero() });
+    let ((steps, step_queue), to_root) = (unbounded(), unbounded());
+
+    let (beating, beat) = (uplink.clone(), LONGEST_BEAT.min(ticket.heartbeat / 6));
+    thread::spawn(move || {
+        loop {
+            thread::sleep(beat);
+            beating.send(&ToLauncher::Heartbeat {
+                progress: beating.progress.load(Relaxed),
+                bytes: beating.bytes.load(Relaxed),
+            });
+        }
+    });
+    let (listening, job_messages, silence) = (uplink.clone(), to_root.0.clone(), ticket.heartbeat * 2 / 3);
+    incoming.set_read_timeout(Some(silence / Patient::WAITS))?;
+    thread::spawn(move || {
+        if listening
+            .listen(Patient(incoming), &steps, &job_messages)
+            .is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+        {
+            // Whoever reads our stderr may be cut off too, so the ranks do not wait for that.
+            thread::spawn(move || {
+                eprintln!("ckpt: node {node} has not heard from the launcher for {silence:?}, and ends its ranks")
+            });
+            thread::sleep(Duration::from_millis(10));
+        }
+        std::process::exit(0)
+    });
+    Ok((uplink, Inbox { steps: step_queue, to_root }))
+}
+
+/// Tries the addresses in order, without letting one that drops packets hold up the rest.
+fn reach_launcher(ticket: &Ticket) -> Result<TcpStream> {
+    let (sender, outcomes) = unbounded();
+    let mut failures = Vec::new();
+    for (index, &address) in ticket.launcher.iter().enumerate() {
+        let (sender, secret, timeout) = (sender.clone(), ticket.secret.clone(), ticket.heartbeat);
+        thread::spawn(move || {
+            sender.send(greet(address, &secret, timeout).map_err(|error| format!("{address}: {error}"))).is_ok()
+        });
+        let is_last = index + 1 == ticket.launcher.len();
+        while failures.len() <= index {
+            match if is_last { outcomes.recv().ok() } else { outcomes.recv_timeout(ADDRESS_STAGGER).ok() } {
+                Some(Ok(stream)) => return Ok(stream),
+                Some(Err(failure)) => failures.push(failure),
+                None => break,
+            }
+        }
+    }
+    Err(anyhow!("{}", failures.join("; "))).context(
+        "cannot reach the launcher (name its network with -iface, or an open port range with MPIEXEC_PORT_RANGE)",
+    )
+}
+
+fn greet(address: SocketAddr, secret: &ckpt_lib::secret::Secret, timeout: Duration) -> io::Result<TcpStream> {
+    let mut stream = TcpStream::connect_timeout(&address, timeout)?;
+    stream.set_nodelay(true)?;
+    stream.set_read_timeout(Some(timeout))?;
+    secret.greet(&mut stream)?;
+    Ok(stream)
+}
+
+/// Counts silent waits, not time, so that a job that was suspended whole is not taken for cut off.
+struct Patient(TcpStream);
+
+impl Patient {
+    const WAITS: u32 = 4;
+}
+
+impl Read for Patient {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let mut attempts = std::iter::repeat_with(|| self.0.read(into)).take(Self::WAITS as usize);
+        let silent =
+            |outcome: &io::Result<usize>| outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        attempts.find(|outcome| !silent(outcome)).unwrap_or_else(|| Err(ErrorKind::WouldBlock.into()))
+    }
+}
+
+impl Uplink {
+    /// A failure is left to the listening thread, which meets it too.
+    pub fn send(&self, message: &ToLauncher) {
+        let frame = frame::encode(message).or_else(|error| frame::encode(&ToLauncher::Lost(error.to_string())));
+        let mut stream = self.stream.lock().expect("no thread panics while it writes");
+        let _ = frame.and_then(|frame| stream.write_all(&frame));
+    }
+
+    fn listen(
+        self: &Arc<Self>,
+        stream: Patient,
+        steps: &Sender<(Step, StepPeers)>,
+        to_root: &Sender<ToRoot>,
+    ) -> io::Result<()> {
+        let mut stream = BufReader::new(stream);
+        let mut gathering: Option<Sender<_>> = None;
+        // A queue that is closed has lost its reader to a failure, which has been reported.
+        while let Some(message) = frame::read(&mut stream)? {
+            match message {
+                ToProxy::Step(step) => {
+                    if matches!(step, Step::Prepare { .. } | Step::Restore { .. }) {
+                        self.bytes.store(0, Relaxed);
+                    }
+                    let (sender, shared) = unbounded();
+                    gathering = Some(sender);
+                    let peers =
+                        StepPeers { uplink: self.clone(), call_offs_before: self.call_offs.load(Relaxed), shared };
+                    let _ = steps.send((step, peers));
+                }
+                ToProxy::CallOff => {
+                    self.call_offs.fetch_add(1, Relaxed);
+                    gathering = None;
+                }
+                ToProxy::Shared(all) => drop(gathering.as_ref().map(|step| step.send(all))),
+                ToProxy::Job(message) => drop(to_root.send(ToRoot::Job(message))),
+                ToProxy::Heartbeat => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Peers for StepPeers {
+    fn node(&self) -> NodeId {
+        self.uplink.node
+    }
+
+    fn all_gather(&self, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        self.uplink.send(&ToLauncher::Share(bytes.into()));
+        // The launcher keeps the deadline, and calls the step off when a node stalls.
+        let all = self.shared.recv().ok().context("the step was called off")?;
+        Ok(all.into_iter().map(ByteBuf::into_vec).collect())
+    }
+
+    fn notice(&self, text: String) {
+        self.uplink.send(&ToLauncher::Notice(text));
+    }
+
+    fn progress(&self, bytes: u64) {
+        self.uplink.progress.fetch_add(1, Relaxed);
+        self.uplink.bytes.fetch_add(bytes, Relaxed);
+    }
+
+    fn called_off(&self) -> bool {
+        self.uplink.call_offs.load(Relaxed) != self.call_offs_before
+    }
+}

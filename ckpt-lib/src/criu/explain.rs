@@ -1,0 +1,98 @@
+//! Putting CRIU's failures in the user's terms.
+
+use super::Failed;
+use crate::freeze::Frozen;
+
+/// Errors that CRIU logs on its way to success too.
+const HARMLESS: [&str; 2] = ["RLIMIT_NOFILE", "Can't open /proc/self/loginuid"];
+
+/// A phrase of an error or of a file's name, and what the user can do about it.
+const REMEDIES: [(&str, &str); 8] = [
+    ("/dev/infiniband", "RDMA state cannot be saved: let ckpt choose the transports"),
+    ("/dev/nvidia", "GPU state cannot be saved"),
+    ("/dev/kfd", "GPU state cannot be saved"),
+    ("/dev/dri", "GPU state cannot be saved"),
+    ("io_uring", "an io_uring cannot be saved: have the program use plain reads and writes"),
+    ("seccomp", "a seccomp filter cannot be saved without root; in Docker, pass --security-opt seccomp=unconfined"),
+    ("No space left", "free some memory on the host, as CRIU's records are kept in it"),
+    ("Too many open files", "raise the hard limit on open files (ulimit -Hn)"),
+];
+
+/// The text of a log line that is an error.
+fn error_text(line: &str) -> Option<&str> {
+    let text = line.split_once("Error (")?.1.split_once("): ")?.1.trim();
+    (!HARMLESS.iter().any(|phrase| text.contains(phrase))).then_some(text)
+}
+
+/// The first errors in `log`: later ones are their echoes. With none, `reply` and the log's last line.
+pub fn first_errors(log: &str, reply: &str) -> String {
+    let errors: Vec<_> = log.lines().filter_map(error_text).take(2).collect();
+    match log.lines().next_back() {
+        _ if !errors.is_empty() => format!("CRIU says: {}", errors.join("; ")),
+        Some(last) => format!("{} ({})", reply.trim(), last.trim()),
+        None => reply.trim().to_owned(),
+    }
+}
+
+/// The process, and the descriptor, that CRIU was working on when it met its first error.
+fn culprit(log: &str) -> Option<(i32, Option<i32>)> {
+    let number_after = |line: &str, marker: &str| {
+        let rest = line.split_once(marker)?.1;
+        rest[..rest.find(|character: char| !character.is_ascii_digit())?].parse().ok()
+    };
+    let mut found = None;
+    for line in log.lines() {
+        if let Some(text) = error_text(line) {
+            // A descriptor of an unknown kind fails before or after its details are logged.
+            return found.map(|(pid, fd): (i32, Option<i32>)| (pid, fd.filter(|_| !text.contains("mapping"))));
+        } else if let Some(pid) = number_after(line, "Dumping task (pid: ") {
+            found = Some((pid, None));
+        } else if let Some(fd) = number_after(line, " fdinfo ") {
+            found = found.map(|(pid, _)| (pid, Some(fd)));
+        } else if line.contains("Dumping pages") || line.contains("Dumping core") {
+            found = found.map(|(pid, _)| (pid, None));
+        }
+    }
+    None
+}
+
+impl Failed {
+    /// Adds the rank and the file at fault in a dump of `job`, and a remedy where one is known.
+    pub fn blame(&mut self, job: &Frozen) {
+        let mut general = None;
+        if let Some((pid, fd)) = culprit(&self.log) {
+            let file = fd.and_then(|fd| Some((fd, std::fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok()?)));
+            let subject = match file {
+                Some((fd, path)) => {
+                    general = Some("checkpoints will work again once the program has closed it");
+                    format!("{} has {} open (descriptor {fd}), which", job.describe(pid), path.display())
+                }
+                None => job.describe(pid),
+            };
+            self.cause = format!("{subject} cannot be saved. {}", self.cause);
+        }
+        let known = REMEDIES.iter().find(|(phrase, _)| self.cause.contains(phrase)).map(|remedy| remedy.1);
+        if let Some(remedy) = known.or(general) {
+            self.cause = format!("{}; {remedy}", self.cause);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LOG: &str = "(00.0) Error (criu/util.c:1): rlimit: Can't set RLIMIT_NOFILE for self\n\
+        (00.1) Dumping task (pid: 1000 comm: root)\n(00.2) 1000 fdinfo 4: pos: 0\n\
+        (00.3) Dumping task (pid: 1002 comm: app)\n(00.4) 1002 fdinfo 7: pos: 0 flags: 2/0\n\
+        (00.5) Error (criu/files-ext.c:94): Can't dump file 7 of that type [20666] (chr 10:229)\n\
+        (00.6) Error (criu/cr-dump.c:1681): Dump files (pid: 1002) failed with -1\n\
+        (00.7) Error (criu/cr-dump.c:2111): Dumping FAILED.\n";
+
+    #[test]
+    fn the_first_real_error_names_its_process_and_descriptor() {
+        assert_eq!(culprit(LOG), Some((1002, Some(7))));
+        assert!(first_errors(LOG, "").starts_with("CRIU says: Can't dump file 7 of that type"));
+        assert_eq!(first_errors("bad loader\n", "it ended"), "it ended (bad loader)");
+    }
+}

@@ -1,0 +1,131 @@
+//! Making a thread go on as if it had never been stopped.
+//!
+//! A stop makes sleeping calls fail with EINTR, or leaves their state in the kernel where a dump
+//! loses it. Such a call is made to start again instead. A relative timeout then starts over too, so
+//! frequent checkpoints would keep a long sleep from ever ending: we count its time ourselves.
+
+use super::tracee::{Patience, Registers, Tracee};
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+const EINTR: i64 = -(libc::EINTR as i64);
+/// The kernel starts the call again unless a signal handler runs, which rightly gives EINTR.
+const ERESTARTNOHAND: i64 = -514;
+const ERESTART_RESTARTBLOCK: i64 = -516;
+/// Set in the number of a call that we start again. The kernel ignores it and a new call overwrites it,
+/// so a thread that still shows it has been in that one call ever since.
+const SAME_CALL: u64 = 1 << 40;
+/// The vDSO's functions are a few dozen instructions, but start over whenever the kernel ticks.
+const MAX_VDSO_STEPS: usize = 100_000;
+
+/// Before Linux 5.14 the upper half of a call's number counted.
+static CAN_MARK_CALLS: LazyLock<bool> = LazyLock::new(|| {
+    // SAFETY: `getpid` takes no argument and has no effect.
+    unsafe { libc::syscall(libc::SYS_getpid | SAME_CALL as i64) > 0 }
+});
+
+/// When each thread was first seen in the timed call that it is in.
+#[derive(Debug, Default)]
+pub struct Sleepers(HashMap<i32, Instant>);
+
+impl Sleepers {
+    /// The registers with which `thread` should go on. `earlier` is what the round before saw.
+    pub fn mend(&mut self, earlier: &Self, thread: Tracee) -> nix::Result<Registers> {
+        let mut registers = thread.registers()?;
+        if (registers.orig_rax as i64) < 0 {
+            leave_restartable_sequence(thread, &mut registers);
+            return Ok(registers);
+        }
+        let mut call = i64::from(registers.orig_rax as i32);
+        // `close` has given its descriptor up whatever it returns.
+        if ![EINTR, ERESTARTNOHAND, ERESTART_RESTARTBLOCK].contains(&(registers.rax as i64)) || call == libc::SYS_close
+        {
+            return Ok(registers);
+        }
+        let same_call = registers.orig_rax & SAME_CALL != 0;
+        if call == libc::SYS_restart_syscall {
+            call = original_call(thread, &registers).unwrap_or(call);
+        }
+        (registers.orig_rax, registers.rax) = (call as u64, ERESTARTNOHAND as u64);
+        if let Some((timeout, result)) = relative_timeout(thread, call, &registers).filter(|_| *CAN_MARK_CALLS) {
+            let since = earlier.0.get(&thread.0).filter(|_| same_call).copied().unwrap_or_else(Instant::now);
+            if since.elapsed() >= timeout {
+                registers.rax = result as u64;
+            } else {
+                registers.orig_rax |= SAME_CALL;
+                self.0.insert(thread.0, since);
+            }
+        }
+        Ok(registers)
+    }
+}
+
+/// The timeout of a call that does not count it down itself, and the call's result when it expires.
+fn relative_timeout(thread: Tracee, call: i64, registers: &Registers) -> Option<(Duration, i64)> {
+    let milliseconds = |value: u64| u64::try_from(value as i32).ok().map(Duration::from_millis);
+    let timespec = |address: u64| {
+        let (seconds, nanos) = (thread.read_word(address).ok()?, thread.read_word(address + 8).ok()?);
+        Duration::from_secs(seconds).checked_add(Duration::from_nanos(nanos))
+    };
+    let &Registers { rdi, rsi, rdx, r10, .. } = registers;
+    let wall_clock = [libc::CLOCK_REALTIME, libc::CLOCK_MONOTONIC, libc::CLOCK_BOOTTIME].contains(&(rdi as i32));
+    Some(match call {
+        libc::SYS_poll => (milliseconds(rdx)?, 0),
+        libc::SYS_epoll_wait | libc::SYS_epoll_pwait => (milliseconds(r10)?, 0),
+        libc::SYS_epoll_pwait2 => (timespec(r10)?, 0),
+        libc::SYS_nanosleep if rdi != rsi => (timespec(rdi)?, 0),
+        libc::SYS_clock_nanosleep if wall_clock && rsi as i32 == 0 && rdx != r10 => (timespec(rdx)?, 0),
+        libc::SYS_futex if futex_operation(rsi) == libc::FUTEX_WAIT => (timespec(r10)?, (-libc::ETIMEDOUT).into()),
+        libc::SYS_rt_sigtimedwait => (timespec(rdx)?, (-libc::EAGAIN).into()),
+        libc::SYS_semtimedop => (timespec(r10)?, (-libc::EAGAIN).into()),
+        _ => return None,
+    })
+}
+
+fn futex_operation(argument: u64) -> i32 {
+    argument as i32 & !(libc::FUTEX_PRIVATE_FLAG | libc::FUTEX_CLOCK_REALTIME)
+}
+
+/// After somebody else's SIGSTOP a sleeping call shows as `restart_syscall`. Only four calls do that,
+/// and C libraries load their number (`mov $N, %eax`) shortly before the `syscall` instruction.
+fn original_call(thread: Tracee, registers: &Registers) -> Option<i64> {
+    const MOV_TO_EAX: u8 = 0xb8;
+    let words = (1..=4).rev().map(|back| thread.read_word(registers.rip - 8 * back).ok().map(u64::to_le_bytes));
+    let code = words.collect::<Option<Vec<_>>>()?.concat();
+    let loaded = code.windows(5).rev().find_map(|bytes| {
+        let calls = [libc::SYS_poll, libc::SYS_nanosleep, libc::SYS_clock_nanosleep, libc::SYS_futex];
+        calls.into_iter().find(|&call| bytes == [MOV_TO_EAX, call as u8, 0, 0, 0])
+    });
+    let waits_on_futex =
+        registers.rsi != 0 && [libc::FUTEX_WAIT, libc::FUTEX_WAIT_BITSET].contains(&futex_operation(registers.rsi));
+    loaded.or(waits_on_futex.then_some(libc::SYS_futex))
+}
+
+/// The kernel aborts a restartable sequence that is preempted, but will not see this one again.
+fn leave_restartable_sequence(thread: Tracee, registers: &mut Registers) {
+    let abort_address = || {
+        let section = thread.read_word(thread.rseq_area()? + 8).ok().filter(|&address| address != 0)?;
+        let [start, length, abort] = [8, 16, 24].map(|offset| thread.read_word(section + offset).ok());
+        abort.filter(|_| start.zip(length).is_some_and(|(start, length)| registers.rip.wrapping_sub(start) < length))
+    };
+    if let Some(address) = abort_address() {
+        registers.rip = address;
+    }
+}
+
+/// Steps a thread out of the vDSO. Saved in there, it could add one host's clock to another's offset.
+/// Leaves its signals blocked.
+pub fn leave_vdso(thread: Tracee, vdso: &Range<u64>, patience: &mut Patience) -> nix::Result<()> {
+    for step in 0..MAX_VDSO_STEPS {
+        if !vdso.contains(&thread.registers()?.rip) {
+            return Ok(());
+        }
+        if step == 0 {
+            thread.block_signals(!(1 << (libc::SIGTRAP - 1)))?;
+        }
+        thread.step(patience)?;
+    }
+    Err(nix::Error::ETIMEDOUT)
+}

@@ -1,0 +1,67 @@
+//! Starting the job root, and the pipes that join it to the proxy.
+
+use crate::sandbox::{self, Powers, Spawn, TimeNamespace};
+use anyhow::{Context, Result};
+use ckpt_link::paths;
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+/// The proxy's ends.
+#[derive(Debug)]
+pub struct Pipes {
+    pub to_root: PipeWriter,
+    pub from_root: PipeReader,
+    /// The job root's own stdout and stderr.
+    pub messages: PipeReader,
+}
+
+/// The job root's ends.
+#[derive(Debug)]
+pub struct FarEnds {
+    link_in: PipeReader,
+    link_out: PipeWriter,
+    messages: PipeWriter,
+}
+
+pub fn pipes() -> io::Result<(Pipes, FarEnds)> {
+    let ((link_in, to_root), (from_root, link_out), (messages, theirs)) = (io::pipe()?, io::pipe()?, io::pipe()?);
+    Ok((Pipes { to_root, from_root, messages }, FarEnds { link_in, link_out, messages: theirs }))
+}
+
+impl FarEnds {
+    /// In the order that an image records them.
+    pub fn fds(&self) -> [BorrowedFd<'_>; 3] {
+        [self.link_in.as_fd(), self.link_out.as_fd(), self.messages.as_fd()]
+    }
+
+    /// What CRIU knows the pipes by.
+    pub fn inodes(&self) -> Result<Vec<u64>> {
+        self.fds().into_iter().map(|fd| Ok(nix::sys::stat::fstat(fd)?.st_ino)).collect()
+    }
+
+    /// Starts a new job root from `scratch`. `time` is `None` outside a sandbox.
+    pub fn start(self, scratch: &Path, time: Option<&TimeNamespace>) -> Result<()> {
+        const _: () = assert!(paths::LINK_IN_FD == 3 && paths::LINK_OUT_FD == 4);
+        crate::embedded::install(scratch).with_context(|| format!("cannot write to {}", scratch.display()))?;
+        let mut command = Command::new(scratch.join(paths::JOB_ROOT));
+        command
+            .current_dir("/")
+            .stdin(Stdio::null())
+            .stdout(self.messages.try_clone()?)
+            .stderr(self.messages.try_clone()?);
+        if time.is_some() {
+            let mut preload = scratch.join(paths::PRELOAD).into_os_string();
+            if let Some(users) = std::env::var_os("LD_PRELOAD") {
+                preload.extend([":".into(), users]);
+            }
+            command.env("LD_PRELOAD", preload);
+            sandbox::set_next_pid(sandbox::JOB_ROOT_PID)?;
+        }
+        let child = Spawn { fds: &self.fds()[..2], time, powers: Powers::User }.start(&mut command);
+        let pid = child.context("cannot start the job root")?.id() as i32;
+        anyhow::ensure!(time.is_none() || pid == sandbox::JOB_ROOT_PID, "the job root got pid {pid}");
+        Ok(())
+    }
+}

@@ -1,0 +1,97 @@
+//! Getting the job's memory into the store.
+//!
+//! CRIU copies pages on one thread, so its copy goes to `/dev/null` and we keep only its page maps.
+//! Every core then reads the frozen processes directly. What fits into the buffer is stored while
+//! the job runs on; the rest is stored on the spot. No raw page touches a disk or a tmpfs.
+
+mod buffer;
+pub mod pages;
+pub mod room;
+
+pub use buffer::Buffer;
+
+use crate::{freeze::Frozen, parallel, peers::Peers, process::Memory};
+use anyhow::{Context, Result, ensure};
+use ckpt_storage::{CHUNK_BYTES, ImageWriter};
+use pages::Run;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+/// Memory that has been copied, and is still to be stored.
+#[derive(Debug)]
+pub struct Staged {
+    /// They lie in the buffer one after another.
+    pieces: Vec<Run>,
+    buffer: Buffer,
+}
+
+/// Copies `runs` out of `job`. Once this returns, the job may thaw.
+pub fn capture(
+    job: &Frozen,
+    runs: &[Run],
+    mut buffer: Buffer,
+    image: &ImageWriter,
+    peers: &dyn Peers,
+) -> Result<Staged> {
+    let memories =
+        job.pids().into_iter().map(|pid| Ok((pid, Memory::open(pid)?))).collect::<Result<BTreeMap<_, _>>>()?;
+    let read = |piece: &Run, into: &mut [u8]| {
+        ensure!(!peers.called_off(), "the round was called off");
+        memories[&piece.pid].read(piece.range.start, into).with_context(|| {
+            format!("cannot read the memory of {} at {:#x}", job.describe(piece.pid), piece.range.start)
+        })
+    };
+    let mut pieces: Vec<Run> = runs.iter().flat_map(|run| cut(&run.range).map(|range| Run { range, ..*run })).collect();
+    let mut room = buffer.bytes().len();
+    let fitting = pieces
+        .iter()
+        .take_while(|piece| room.checked_sub(piece.length()).inspect(|&left| room = left).is_some())
+        .count();
+    let streamed = pieces.split_off(fitting);
+
+    parallel::for_each(streamed.iter(), |piece, scratch| {
+        scratch.resize(CHUNK_BYTES, 0);
+        read(piece, &mut scratch[..piece.length()])?;
+        put(piece, &scratch[..piece.length()], image, peers)
+    })?;
+    parallel::for_each(slots(&pieces, buffer.bytes()), |(piece, slot), _| {
+        read(piece, slot).inspect(|()| peers.progress(0))
+    })?;
+    Ok(Staged { pieces, buffer })
+}
+
+impl Staged {
+    /// Returns the buffer, for the next round.
+    pub fn store(mut self, image: &ImageWriter, peers: &dyn Peers) -> Result<Buffer> {
+        parallel::for_each(slots(&self.pieces, self.buffer.bytes()), |(piece, slot), _| {
+            ensure!(!peers.called_off(), "the round was called off");
+            put(piece, slot, image, peers)
+        })?;
+        self.buffer.give_back();
+        Ok(self.buffer)
+    }
+}
+
+fn put(piece: &Run, bytes: &[u8], image: &ImageWriter, peers: &dyn Peers) -> Result<()> {
+    image.put(&piece.stream(), piece.range.start, bytes)?;
+    peers.progress(bytes.len() as u64);
+    Ok(())
+}
+
+fn slots<'a>(pieces: &'a [Run], mut rest: &'a mut [u8]) -> impl Iterator<Item = (&'a Run, &'a mut [u8])> + Send {
+    pieces.iter().map(move |piece| (piece, rest.split_off_mut(..piece.length()).expect("only what fits is staged")))
+}
+
+/// Cuts at fixed addresses, so that a heap that grows shifts no chunk.
+fn cut(range: &Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
+    const CHUNK: u64 = CHUNK_BYTES as u64;
+    let Range { start, end } = *range;
+    (start / CHUNK..end.div_ceil(CHUNK)).map(move |index| (index * CHUNK).max(start)..((index + 1) * CHUNK).min(end))
+}
+
+#[test]
+fn runs_are_cut_at_the_same_addresses_wherever_they_start() {
+    const MIB: u64 = 1 << 20;
+    let pieces: Vec<_> = cut(&(MIB - 4096..2 * MIB + 8192)).collect();
+    assert_eq!(pieces, [MIB - 4096..MIB, MIB..2 * MIB, 2 * MIB..2 * MIB + 8192]);
+}

@@ -1,0 +1,48 @@
+//! Short-lived threads.
+
+use anyhow::Result;
+use std::sync::Mutex;
+
+/// Threads take pids, and before a restore only those below the job's are free.
+const MAX_THREADS: usize = 128;
+
+/// Runs `work` on a new thread, and waits for it.
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// Works through `items` on every core that we may use, and stops at the first error.
+/// Each thread lends `work` a scratch buffer of its own, which starts empty.
+pub fn for_each<T>(
+    items: impl Iterator<Item = T> + Send,
+    work: impl Fn(T, &mut Vec<u8>) -> Result<()> + Sync,
+) -> Result<()> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+    let threads = cores.min(items.size_hint().1.unwrap_or(cores));
+    // The first error takes the place of the items that are left.
+    let queue = Mutex::new(Ok(items));
+    let lock = || queue.lock().expect("no thread panics with the queue locked");
+    let next = || lock().as_mut().ok().and_then(Iterator::next);
+    std::thread::scope(|scope| {
+        for _ in 0..threads {
+            scope.spawn(|| {
+                let mut scratch = Vec::new();
+                while let Some(item) = next() {
+                    if let Err(error) = work(item, &mut scratch) {
+                        let mut queue = lock();
+                        if queue.is_ok() {
+                            *queue = Err(error);
+                        }
+                    }
+                }
+            });
+        }
+    });
+    queue.into_inner().expect("no thread panics with the queue locked").map(drop)
+}
+
+#[test]
+fn an_error_ends_the_work_and_is_returned() {
+    let outcome = for_each(0u64.., |item, _| if item == 100 { anyhow::bail!("item {item}") } else { Ok(()) });
+    assert_eq!(outcome.unwrap_err().to_string(), "item 100");
+}

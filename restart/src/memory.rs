@@ -1,0 +1,63 @@
+//! Getting a saved node's memory back: the little that CRIU needs first, then the bulk on all cores.
+
+use anyhow::{Context, Result, ensure};
+use ckpt_lib::memory::pages;
+use ckpt_lib::{freeze::Frozen, parallel, peers::Peers, process::Memory};
+use ckpt_storage::{CHUNK_BYTES, Extent, ImageReader};
+use std::collections::BTreeMap;
+use std::{fs::File, io::Write, path::Path};
+
+/// Writes the page images that CRIU restores from.
+pub fn unpack_pages(image: &ImageReader, job: &Frozen, images: &Path) -> Result<()> {
+    parallel::for_each(job.pids().into_iter(), |pid, scratch| {
+        let mut file = File::create(pages::image_path(images, pid)?)?;
+        let extents = image.extents(&pages::stream_name(pid, false))?;
+        extents.iter().try_for_each(|extent| Ok(file.write_all(read(image, extent, scratch)?)?))
+    })
+}
+
+/// Fills the bulk into the restored, frozen `job`.
+pub fn fill(image: &ImageReader, job: &Frozen, peers: &dyn Peers) -> Result<()> {
+    let memories =
+        job.pids().into_iter().map(|pid| Ok((pid, Memory::open(pid)?))).collect::<Result<BTreeMap<_, _>>>()?;
+    read_bulk(image, job, peers, |pid, address, bytes| {
+        memories[&pid]
+            .write(address, bytes)
+            .with_context(|| format!("cannot fill in the memory of {} at {address:#x}", job.describe(pid)))
+    })
+}
+
+/// Proves that [`fill`] will meet no damage.
+pub fn verify(image: &ImageReader, job: &Frozen, peers: &dyn Peers) -> Result<()> {
+    read_bulk(image, job, peers, |_, _, _| Ok(()))
+}
+
+fn read_bulk(
+    image: &ImageReader,
+    job: &Frozen,
+    peers: &dyn Peers,
+    use_bytes: impl Fn(i32, u64, &[u8]) -> Result<()> + Sync,
+) -> Result<()> {
+    let (streams, mut extents) = (image.streams(), Vec::new());
+    for pid in job.pids() {
+        let stream = pages::stream_name(pid, true);
+        if streams.contains(&stream.as_str()) {
+            // Fresh memory is zero already, and costs nothing until it is touched.
+            extents
+                .extend(image.extents(&stream)?.iter().filter(|extent| !extent.is_zero()).map(|extent| (pid, extent)));
+        }
+    }
+    parallel::for_each(extents.into_iter(), |(pid, extent), scratch| {
+        ensure!(!peers.called_off(), "the restart was called off");
+        use_bytes(pid, extent.offset(), read(image, extent, scratch)?)?;
+        peers.progress(extent.length() as u64);
+        Ok(())
+    })
+}
+
+fn read<'a>(image: &ImageReader, extent: &Extent, scratch: &'a mut Vec<u8>) -> Result<&'a [u8]> {
+    scratch.resize(CHUNK_BYTES, 0);
+    let bytes = &mut scratch[..extent.length()];
+    image.read(extent, bytes)?;
+    Ok(bytes)
+}

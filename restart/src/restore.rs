@@ -1,0 +1,129 @@
+//! Restoring one node in a fresh sandbox: open, check, restore.
+
+use crate::{check, credentials, memory, rollback::Plan};
+use anyhow::{Context, Result, ensure};
+use ckpt_lib::criu::{self, Criu};
+use ckpt_lib::freeze::Frozen;
+use ckpt_lib::job_root::FarEnds;
+use ckpt_lib::network::{self, Network};
+use ckpt_lib::node::{self, Identity, Record};
+use ckpt_lib::peers::{self, Peers};
+use ckpt_lib::sandbox::{self, TimeNamespace};
+use ckpt_lib::{host::Facts, record};
+use ckpt_link::message::Rank;
+use ckpt_storage::{ImageReader, Store};
+use nix::sched::{CpuSet, sched_setaffinity};
+
+/// A node's image, with its record read.
+pub struct SavedNode {
+    image: ImageReader,
+    record: Record,
+}
+
+/// A node that this host can carry, and whose files can be put back.
+pub struct CheckedNode {
+    saved: SavedNode,
+    plan: Plan,
+}
+
+/// A node whose processes are back, frozen and with their network closed.
+pub struct RestoredNode {
+    pub job: Frozen,
+    pub time: TimeNamespace,
+    pub identity: Identity,
+}
+
+impl SavedNode {
+    pub fn open(image: ImageReader) -> Result<Self> {
+        let record: Record = record::get(&image, node::RECORD_STREAM)?;
+        ensure!(
+            record.identity.link_version <= ckpt_link::VERSION,
+            "the checkpoint is from a newer ckpt; restart it with that one"
+        );
+        Ok(Self { image, record })
+    }
+
+    /// Hands over the state of the job's sockets.
+    pub fn take_network(&mut self) -> network::Saved {
+        std::mem::take(&mut self.record.network)
+    }
+
+    /// On all nodes at once. Changes nothing outside the sandbox.
+    pub fn check(self, criu: &Criu, store: &Store, force: bool, peers: &dyn Peers) -> Result<CheckedNode> {
+        let Self { image, record } = &self;
+        check::host(&record.host, &Facts::of_this_host(criu.version)?, record.memory_bytes, force, peers)?;
+        self.unpack()?;
+        let plan = Plan::make(image, store, force, peers)?;
+        // Damage must show before a file is touched. Where none will be, the fill itself is the check.
+        if peers::share(peers, &plan.describe().is_empty())?.contains(&false) {
+            memory::verify(image, &record.job, peers)?;
+        }
+        Ok(CheckedNode { saved: self, plan })
+    }
+
+    fn unpack(&self) -> Result<()> {
+        let images = node::images_folder();
+        criu::empty_folder(&images)?;
+        for stream in self.image.streams() {
+            if let Some(name) = stream.strip_prefix(node::CRIU_STREAMS) {
+                ensure!(!name.contains('/'), "the checkpoint has an image with the strange name {name:?}");
+                std::fs::write(images.join(name), self.image.read_all(stream)?)?;
+            }
+        }
+        memory::unpack_pages(&self.image, &self.record.job, &images)?;
+        credentials::adapt(&images, self.record.job.tids())
+    }
+}
+
+impl CheckedNode {
+    /// What the restore will do to the user's files, a line each.
+    pub fn changes(&self) -> Vec<String> {
+        self.plan.describe()
+    }
+
+    /// On all nodes at once. The job root gets `pipes`. `label` is unique to this restart.
+    pub fn restore(
+        self,
+        criu: &Criu,
+        network: &Network,
+        pipes: FarEnds,
+        label: &str,
+        peers: &dyn Peers,
+    ) -> Result<RestoredNode> {
+        let (SavedNode { image, record }, images) = (self.saved, node::images_folder());
+        let since = std::time::Instant::now();
+        self.plan.apply(&image, &images, label, peers)?;
+        tracing::debug!("files back after {:?}", since.elapsed());
+        network.edit_images(&images)?;
+        nix::unistd::sethostname(&record.identity.hostname).context("cannot give the sandbox its old host name")?;
+        let time = TimeNamespace::new(Some(record.clocks))?;
+
+        let stand_ins: Vec<_> = record.identity.pipe_inodes.iter().copied().zip(pipes.fds()).collect();
+        criu.restore(&images, &stand_ins, &time, peers)?;
+        tracing::debug!("CRIU done after {:?}", since.elapsed());
+        // A pid that the job remembers as dead should not come back at once as somebody else's.
+        sandbox::set_next_pid(record.next_pid)
+            .or_else(|_above_pid_max| sandbox::set_next_pid(sandbox::JOB_ROOT_PID))?;
+        std::fs::remove_dir_all(&images)?;
+        memory::fill(&image, &record.job, peers)?;
+        tracing::debug!("memory filled after {:?}", since.elapsed());
+        self.plan.finish(&record.job)?;
+        Ok(RestoredNode {
+            job: record.job,
+            time,
+            identity: Identity { pipe_inodes: pipes.inodes()?, ..record.identity },
+        })
+    }
+}
+
+/// Binds every thread of `rank` and of its children to `cpus` of this host.
+pub fn bind(job: &Frozen, rank: Rank, cpus: &[usize]) -> Result<()> {
+    let mut set = CpuSet::new();
+    cpus.iter().try_for_each(|&cpu| set.set(cpu))?;
+    let processes = job.pids().into_iter().filter(|&pid| job.rank_of(pid) == Some(rank));
+    for tid in processes.flat_map(ckpt_lib::process::threads) {
+        sched_setaffinity(nix::unistd::Pid::from_raw(tid), &set)
+            .with_context(|| format!("cannot bind rank {rank} to CPUs {cpus:?}"))?;
+    }
+    Ok(())
+}
