@@ -10,6 +10,7 @@ use std::process::{Child, Command};
 use std::sync::OnceLock;
 
 const CAP_SETUID: libc::c_ulong = 7;
+const CAP_SETPCAP: u32 = 8;
 const CAP_SYS_PTRACE: u32 = 19;
 const CAP_CHECKPOINT_RESTORE: u32 = 40;
 const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
@@ -69,7 +70,7 @@ impl Spawn<'_> {
                 setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
             }
             if powers == Powers::Criu {
-                keep_over_exec(&[CAP_SYS_PTRACE, CAP_CHECKPOINT_RESTORE])?;
+                keep_over_exec(&[CAP_SETPCAP, CAP_SYS_PTRACE, CAP_CHECKPOINT_RESTORE])?;
             }
             Ok(())
         };
