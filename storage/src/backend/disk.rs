@@ -1,0 +1,195 @@
+//! The system calls behind a directory prefix, behind a trait so that tests can fail each one.
+
+use super::{Entry, Identity, Source, found};
+use crate::buffer::{ALIGNMENT, Buffer};
+use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
+use std::{
+    fs::{self, DirBuilder, File, OpenOptions},
+    io::{self, Write},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt},
+    },
+    path::Path,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+/// Files and writes below this size go through the page cache.
+const DIRECT_FROM: usize = 2 << 20;
+/// How much of a buffered file may wait in the page cache.
+const CACHED_BYTES: u64 = 32 << 20;
+
+pub(crate) trait Disk: Send + Sync {
+    fn identity(&self, path: &Path) -> io::Result<Identity>;
+    fn list(&self, path: &Path) -> io::Result<Vec<Entry>>;
+    fn open(&self, path: &Path) -> io::Result<Box<dyn Source>>;
+    /// Opens a file at its end, making it if need be.
+    fn append(&self, path: &Path) -> io::Result<Box<dyn DiskFile>>;
+    fn make_folder(&self, path: &Path) -> io::Result<()>;
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    fn remove_file(&self, path: &Path) -> io::Result<()>;
+    fn remove_folder(&self, path: &Path) -> io::Result<()>;
+    fn sync_folder(&self, path: &Path) -> io::Result<()>;
+}
+
+pub(crate) trait DiskFile: Write + Send {
+    fn sync(&mut self) -> io::Result<()>;
+}
+
+pub(crate) struct RealDisk;
+
+impl Disk for RealDisk {
+    fn identity(&self, path: &Path) -> io::Result<Identity> {
+        Ok(Identity { path: path.canonicalize()?.to_string_lossy().into(), inode: Some(path.metadata()?.ino()) })
+    }
+
+    fn list(&self, path: &Path) -> io::Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        for entry in fs::read_dir(path)? {
+            let entry = entry?;
+            if let (Ok(name), Some(metadata)) = (entry.file_name().into_string(), found(entry.metadata())?) {
+                entries.push(Entry { name, size: metadata.len() });
+            }
+        }
+        Ok(entries)
+    }
+
+    fn open(&self, path: &Path) -> io::Result<Box<dyn Source>> {
+        // Opening a FIFO would otherwise wait for ever.
+        let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        let metadata = file.metadata()?;
+        if !metadata.is_file() {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "it is not a regular file"));
+        }
+        let direct = metadata.len() >= DIRECT_FROM as u64 && fcntl(&file, FcntlArg::F_SETFL(OFlag::O_DIRECT)).is_ok();
+        Ok(Box::new(Reading { file, size: metadata.len(), owner: metadata.uid(), direct: direct.into() }))
+    }
+
+    fn append(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
+        let file =
+            OpenOptions::new().append(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW).open(path)?;
+        Ok(Box::new(Writing { file, written: 0, direct: false, direct_refused: false }))
+    }
+
+    fn make_folder(&self, path: &Path) -> io::Result<()> {
+        DirBuilder::new().mode(0o700).create(path)
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)
+    }
+
+    fn remove_file(&self, path: &Path) -> io::Result<()> {
+        fs::remove_file(path)
+    }
+
+    fn remove_folder(&self, path: &Path) -> io::Result<()> {
+        fs::remove_dir(path)
+    }
+
+    fn sync_folder(&self, path: &Path) -> io::Result<()> {
+        match File::open(path)?.sync_all() {
+            // Some network file systems have no such call: their servers make each change durable.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENOTSUP)) => Ok(()),
+            other => other,
+        }
+    }
+}
+
+struct Reading {
+    file: File,
+    size: u64,
+    owner: u32,
+    direct: AtomicBool,
+}
+
+impl Source for Reading {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn owner(&self) -> Option<u32> {
+        Some(self.owner)
+    }
+
+    fn read(&self, offset: u64, length: usize, into: &mut Buffer) -> io::Result<()> {
+        let skip = offset as usize % ALIGNMENT;
+        into.reset((skip + length).next_multiple_of(ALIGNMENT));
+        let (mut done, mut direct) = (0, self.direct.load(Relaxed));
+        while done < skip + length {
+            match self.file.read_at(&mut into[done..], offset - skip as u64 + done as u64) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(count) => done += count,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) if direct && error.raw_os_error() == Some(libc::EINVAL) => {
+                    fcntl(&self.file, FcntlArg::F_SETFL(OFlag::empty()))?;
+                    direct = false;
+                    self.direct.store(false, Relaxed);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        into.narrow(skip, length);
+        Ok(())
+    }
+}
+
+/// Large aligned writes bypass the page cache: that saves a copy, leaves the job's cached files
+/// alone, and leaves the last sync nothing to wait for.
+struct Writing {
+    file: File,
+    written: u64,
+    direct: bool,
+    direct_refused: bool,
+}
+
+impl Writing {
+    fn set_direct(&mut self, direct: bool) -> io::Result<()> {
+        if direct != self.direct {
+            let flag = if direct { OFlag::O_DIRECT } else { OFlag::empty() };
+            fcntl(&self.file, FcntlArg::F_SETFL(OFlag::O_APPEND | flag))?;
+            self.direct = direct;
+        }
+        Ok(())
+    }
+
+    /// The next best thing to direct I/O: starts writing back, and forgets what has been written.
+    fn write_back(&self) {
+        // SAFETY: the call takes no pointer. Its errors come up again in the last sync.
+        unsafe { libc::sync_file_range(self.file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+        if self.written > CACHED_BYTES {
+            let old = (self.written - CACHED_BYTES) as i64;
+            let _ = posix_fadvise(&self.file, 0, old, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+        }
+    }
+}
+
+impl Write for Writing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let large = bytes.len() >= DIRECT_FROM;
+        let aligned = (bytes.as_ptr().addr() | bytes.len() | self.written as usize).is_multiple_of(ALIGNMENT);
+        let direct = large && aligned && !self.direct_refused;
+        match self.set_direct(direct).and_then(|()| self.file.write(bytes)) {
+            Err(error) if direct && error.raw_os_error() == Some(libc::EINVAL) => {
+                self.direct_refused = true;
+                self.write(bytes)
+            }
+            result => result.inspect(|count| {
+                self.written += *count as u64;
+                if large && !direct {
+                    self.write_back();
+                }
+            }),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl DiskFile for Writing {
+    fn sync(&mut self) -> io::Result<()> {
+        self.file.sync_data()
+    }
+}

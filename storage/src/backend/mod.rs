@@ -1,0 +1,78 @@
+//! What the store needs of a place to keep files. Keys are paths relative to the prefix.
+
+pub(crate) mod directory;
+pub(crate) mod disk;
+pub(crate) mod s3;
+
+use crate::buffer::Buffer;
+use serde::{Deserialize, Serialize};
+use std::io;
+
+/// A file or folder in a listing.
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    pub name: String,
+    pub size: u64,
+}
+
+/// Tells a prefix from a copy of it. Hosts may disagree on one of the two, but a copy changes both.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub path: String,
+    pub inode: Option<u64>,
+}
+
+impl Identity {
+    pub fn matches(&self, other: &Self) -> bool {
+        self.path == other.path || (self.inode.is_some() && self.inode == other.inode)
+    }
+}
+
+/// An open file.
+pub(crate) trait Source: Send + Sync {
+    fn size(&self) -> u64;
+    /// Makes `into` exactly these bytes.
+    fn read(&self, offset: u64, length: usize, into: &mut Buffer) -> io::Result<()>;
+    fn owner(&self) -> Option<u32> {
+        None
+    }
+}
+
+/// A file that is being written from start to end. Dropping it unfinished leaves no trace.
+pub(crate) trait Sink: Send {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()>;
+    /// Puts the whole file in place, durably and in one step.
+    fn finish(self: Box<Self>) -> io::Result<()>;
+}
+
+pub(crate) trait Backend: Send + Sync {
+    /// Makes the prefix and its folders, if need be.
+    fn prepare(&self) -> io::Result<()>;
+    fn identity(&self) -> io::Result<Identity>;
+    /// Empty if there is no such folder.
+    fn list(&self, folder: &str) -> io::Result<Vec<Entry>>;
+    fn open(&self, key: &str) -> io::Result<Box<dyn Source>>;
+    fn create(&self, key: &str) -> io::Result<Box<dyn Sink>>;
+    /// Replaces a file in one step, without waiting for the disk.
+    fn overwrite(&self, key: &str, bytes: &[u8]) -> io::Result<()>;
+    fn append(&self, key: &str, bytes: &[u8]) -> io::Result<()>;
+    /// Makes a new file, durably and in one step. Where the back end can tell, this fails
+    /// once the folder `permit` has been removed.
+    fn commit(&self, permit: &str, key: &str, bytes: &[u8]) -> io::Result<()>;
+    /// Makes `folder` with one file in it, in one step. False if it was there already.
+    fn claim(&self, folder: &str, name: &str, bytes: &[u8]) -> io::Result<bool>;
+    /// A file that is not there counts as removed.
+    fn remove(&self, key: &str) -> io::Result<()>;
+    /// Likewise for a folder of files.
+    fn remove_folder(&self, folder: &str) -> io::Result<()>;
+    /// Makes removals from a folder durable.
+    fn sync(&self, folder: &str) -> io::Result<()>;
+}
+
+/// Turns "not found" into `None`.
+pub(crate) fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,283 @@
+//! A prefix in an S3 bucket. Every put is atomic and durable by itself.
+
+use super::{Backend, Entry, Identity, Sink, Source, found};
+use crate::{buffer::Buffer, location::Bucket};
+use object_store::{
+    BackoffConfig, ClientOptions, MultipartUpload, ObjectStore, PutMode, PutPayload, RetryConfig,
+    aws::{AmazonS3, AmazonS3Builder},
+    path::Path,
+};
+use std::{collections::VecDeque, io, sync::Arc, time::Duration};
+use tokio::{runtime::Runtime, task::JoinHandle};
+
+const FIRST_PART_BYTES: usize = 8 << 20;
+const PARTS_IN_FLIGHT: usize = 4;
+
+#[derive(Clone)]
+pub(crate) struct S3(Arc<Client>);
+
+struct Client {
+    store: AmazonS3,
+    root: Path,
+    name: String,
+    /// Taken only when the client is dropped.
+    runtime: Option<Runtime>,
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        // A plain drop would panic on a thread of the caller's own runtime.
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+impl S3 {
+    /// Sends no request.
+    pub fn connect(bucket: &Bucket) -> io::Result<Self> {
+        let variable = |name: &str| bucket.variables.get(name).filter(|value| !value.is_empty());
+        let attempts = match variable("AWS_MAX_ATTEMPTS") {
+            Some(text) => text.parse().map_err(|_| io::Error::other("AWS_MAX_ATTEMPTS is not a number"))?,
+            None => 10usize,
+        };
+        let retry = RetryConfig {
+            backoff: BackoffConfig {
+                init_backoff: Duration::from_millis(200),
+                max_backoff: Duration::from_secs(5),
+                base: 3.0,
+            },
+            max_retries: attempts.saturating_sub(1),
+            retry_timeout: Duration::from_secs(45),
+        };
+        let mut builder =
+            AmazonS3Builder::new().with_client_options(ClientOptions::new().with_timeout(Duration::from_secs(60)));
+        for (name, value) in bucket.variables.iter().filter(|(_, value)| !value.is_empty()) {
+            if let Ok(key) = name.to_ascii_lowercase().parse() {
+                builder = builder.with_config(key, value);
+            }
+        }
+        if let Some(region) = variable("AWS_REGION") {
+            builder = builder.with_region(region);
+        }
+        let endpoint = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"].into_iter().find_map(variable);
+        if let Some(endpoint) = endpoint {
+            let is_address = |rest: &str| !rest.is_empty() && rest.bytes().all(|byte| byte.is_ascii_graphic());
+            if !endpoint
+                .split_once("://")
+                .is_some_and(|(scheme, rest)| matches!(scheme, "http" | "https") && is_address(rest))
+            {
+                return Err(io::Error::other(format!("the endpoint {endpoint:?} is no http:// or https:// address")));
+            }
+            // A server of one's own has no instance role, so asking for one would only waste a minute.
+            if variable("AWS_ACCESS_KEY_ID").is_none() && !bucket.variables.keys().any(|name| names_a_role(name)) {
+                return Err(io::Error::other(
+                    "an endpoint is set but no keys: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+                ));
+            }
+            builder = builder.with_endpoint(endpoint);
+            if endpoint.starts_with("http://") && variable("AWS_ALLOW_HTTP").is_none() {
+                builder = builder.with_allow_http(true);
+            }
+        }
+        let store = builder.with_bucket_name(&bucket.name).with_retry(retry).build().map_err(translate)?;
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(2).thread_name("s3").enable_all().build()?;
+        let root = Path::parse(&bucket.path).map_err(io::Error::other)?;
+        Ok(Self(Arc::new(Client { store, name: format!("s3://{}/{root}", bucket.name), root, runtime: Some(runtime) })))
+    }
+
+    fn path(&self, key: &str) -> Path {
+        key.split('/').fold(self.0.root.clone(), |path, part| path.child(part))
+    }
+
+    fn runtime(&self) -> &Runtime {
+        self.0.runtime.as_ref().expect("the runtime lives as long as the client")
+    }
+
+    /// Polls on this thread, which unlike `Runtime::block_on` is allowed whatever the caller is.
+    fn wait<T>(&self, request: impl Future<Output = object_store::Result<T>>) -> io::Result<T> {
+        let _context = self.runtime().enter();
+        futures::executor::block_on(tokio::task::unconstrained(request)).map_err(translate)
+    }
+
+    fn get(&self, key: &str) -> io::Result<Vec<u8>> {
+        self.wait(async { Ok(self.0.store.get(&self.path(key)).await?.bytes().await?.into()) })
+    }
+
+    /// False if the key holds something else already.
+    fn put_new(&self, key: &str, bytes: &[u8]) -> io::Result<bool> {
+        match self.wait(self.0.store.put_opts(&self.path(key), bytes.to_vec().into(), PutMode::Create.into())) {
+            // A retry may have met its own first try.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                Ok(found(self.get(key))?.is_some_and(|present| present == bytes))
+            }
+            other => other.map(|_| true),
+        }
+    }
+}
+
+fn names_a_role(variable: &str) -> bool {
+    variable == "AWS_WEB_IDENTITY_TOKEN_FILE" || variable.starts_with("AWS_CONTAINER_CREDENTIALS_")
+}
+
+fn translate(error: object_store::Error) -> io::Error {
+    use object_store::Error::*;
+    let kind = match error {
+        NotFound { .. } => io::ErrorKind::NotFound,
+        AlreadyExists { .. } | Precondition { .. } => io::ErrorKind::AlreadyExists,
+        PermissionDenied { .. } | Unauthenticated { .. } => io::ErrorKind::PermissionDenied,
+        _ => io::ErrorKind::Other,
+    };
+    // The innermost cause, such as a refused connection, is often missing from the outer text.
+    let mut text = error.to_string();
+    let innermost = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source()).last();
+    if let Some(cause) = innermost.map(ToString::to_string).filter(|cause| !text.contains(cause)) {
+        text = format!("{text}: {cause}");
+    }
+    io::Error::new(kind, text.split_whitespace().collect::<Vec<_>>().join(" "))
+}
+
+impl Backend for S3 {
+    fn prepare(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn identity(&self) -> io::Result<Identity> {
+        Ok(Identity { path: self.0.name.clone(), inode: None })
+    }
+
+    fn list(&self, folder: &str) -> io::Result<Vec<Entry>> {
+        let listing = self.wait(self.0.store.list_with_delimiter(Some(&self.path(folder))))?;
+        let files = listing.objects.into_iter().map(|object| (object.location, object.size));
+        let all = files.chain(listing.common_prefixes.into_iter().map(|folder| (folder, 0)));
+        Ok(all.filter_map(|(path, size)| Some(Entry { name: path.filename()?.into(), size })).collect())
+    }
+
+    fn open(&self, key: &str) -> io::Result<Box<dyn Source>> {
+        let path = self.path(key);
+        let size = self.wait(self.0.store.head(&path))?.size;
+        Ok(Box::new(Object { s3: self.clone(), path, size }))
+    }
+
+    fn create(&self, key: &str) -> io::Result<Box<dyn Sink>> {
+        let (s3, path) = (self.clone(), self.path(key));
+        Ok(Box::new(Upload { s3, path, part: Vec::new(), parts: 0, multipart: None, in_flight: VecDeque::new() }))
+    }
+
+    fn overwrite(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
+        self.wait(self.0.store.put(&self.path(key), bytes.to_vec().into())).map(drop)
+    }
+
+    fn append(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
+        self.overwrite(key, &[&found(self.get(key))?.unwrap_or_default(), bytes].concat())
+    }
+
+    fn commit(&self, _permit: &str, key: &str, bytes: &[u8]) -> io::Result<()> {
+        self.put_new(key, bytes)?.then_some(()).ok_or(io::ErrorKind::AlreadyExists.into())
+    }
+
+    fn claim(&self, folder: &str, name: &str, bytes: &[u8]) -> io::Result<bool> {
+        self.put_new(&format!("{folder}/{name}"), bytes)
+    }
+
+    fn remove(&self, key: &str) -> io::Result<()> {
+        found(self.wait(self.0.store.delete(&self.path(key)))).map(drop)
+    }
+
+    fn remove_folder(&self, folder: &str) -> io::Result<()> {
+        self.list(folder)?.iter().try_for_each(|entry| self.remove(&format!("{folder}/{}", entry.name)))
+    }
+
+    fn sync(&self, _folder: &str) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+struct Object {
+    s3: S3,
+    path: Path,
+    size: u64,
+}
+
+impl Source for Object {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read(&self, offset: u64, length: usize, into: &mut Buffer) -> io::Result<()> {
+        into.reset(length);
+        if length > 0 {
+            let bytes = self.s3.wait(self.s3.0.store.get_range(&self.path, offset..offset + length as u64))?;
+            if bytes.len() != length {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            into.copy_from_slice(&bytes);
+        }
+        Ok(())
+    }
+}
+
+/// One put for a small file, and a multipart upload for any other.
+struct Upload {
+    s3: S3,
+    path: Path,
+    part: Vec<u8>,
+    parts: usize,
+    multipart: Option<Box<dyn MultipartUpload>>,
+    in_flight: VecDeque<JoinHandle<object_store::Result<()>>>,
+}
+
+impl Upload {
+    fn send_part(&mut self) -> io::Result<()> {
+        self.settle(PARTS_IN_FLIGHT - 1)?;
+        let multipart = match &mut self.multipart {
+            Some(multipart) => multipart,
+            none => none.insert(self.s3.wait(self.s3.0.store.put_multipart(&self.path))?),
+        };
+        let request = multipart.put_part(PutPayload::from(std::mem::take(&mut self.part)));
+        self.in_flight.push_back(self.s3.runtime().spawn(request));
+        self.parts += 1;
+        Ok(())
+    }
+
+    fn settle(&mut self, leave: usize) -> io::Result<()> {
+        while self.in_flight.len() > leave
+            && let Some(part) = self.in_flight.pop_front()
+        {
+            self.s3.wait(async { part.await? })?;
+        }
+        Ok(())
+    }
+}
+
+impl Sink for Upload {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.part.extend_from_slice(bytes);
+        // An upload has at most 10,000 parts. Growing ones make that 1.5 TiB.
+        if self.part.len() >= FIRST_PART_BYTES * (1 + self.parts / 250) { self.send_part() } else { Ok(()) }
+    }
+
+    fn finish(mut self: Box<Self>) -> io::Result<()> {
+        if self.multipart.is_some() && !self.part.is_empty() {
+            self.send_part()?;
+        }
+        self.settle(0)?;
+        match &mut self.multipart {
+            Some(multipart) => self.s3.wait(multipart.complete())?,
+            None => self.s3.wait(self.s3.0.store.put(&self.path, std::mem::take(&mut self.part).into()))?,
+        };
+        self.multipart = None;
+        Ok(())
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        self.in_flight.iter().for_each(JoinHandle::abort);
+        if let Some(mut multipart) = self.multipart.take() {
+            // The server may be why the upload failed, so it gets little time.
+            let _ = self.s3.wait(async { Ok(tokio::time::timeout(Duration::from_secs(3), multipart.abort()).await) });
+        }
+    }
+}

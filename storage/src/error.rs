@@ -1,0 +1,60 @@
+//! What can go wrong, in the user's terms.
+
+use crate::Holder;
+use std::io;
+
+/// Every message is complete: it names the file and includes the system's own words.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the prefix is in use by {0}")]
+    Leased(Box<Holder>),
+    #[error("this launcher has lost its lease: the prefix was taken over by another process, moved or removed")]
+    LeaseLost,
+    #[error("cannot {action} {file}: {cause}{}", remedy(cause))]
+    Io { action: &'static str, file: String, cause: io::Error },
+    #[error("{file} is damaged: {cause}")]
+    Damaged { file: String, cause: String },
+    #[error(
+        "{file} has format version {found}, and this release reads version {}; use the release of ckpt that wrote it, \
+         or a later one",
+        crate::envelope::VERSION
+    )]
+    Version { file: String, found: u32 },
+    #[error("there is no checkpoint {num} in {prefix}")]
+    NoCheckpoint { prefix: String, num: u64 },
+    #[error("the prefix {0} does not exist; name the job's prefix with --ckpoint-prefix")]
+    NoPrefix(String),
+    #[error("cannot use {prefix:?} as a prefix: {cause}")]
+    BadLocation { prefix: String, cause: String },
+    #[error(
+        "{file} belongs to another user (uid {owner}), and restoring a checkpoint runs whatever is in it; \
+         use a prefix of your own, or pass --trust-owner to accept that user's checkpoints"
+    )]
+    ForeignOwner { file: String, owner: u32 },
+    #[error("this host does not see the launcher's {0}; the prefix must be on a file system that all hosts share")]
+    NotShared(String),
+    #[error("{0}")]
+    Refused(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// Stored bytes are missing or wrong, so an older checkpoint may still do.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged { .. })
+    }
+
+    pub(crate) fn is_not_found(&self) -> bool {
+        matches!(self, Self::Io { cause, .. } if cause.kind() == io::ErrorKind::NotFound)
+    }
+}
+
+fn remedy(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+            "; the disk is full: free some space, run `ckpt prune`, or keep fewer checkpoints with --ckpoint-keep"
+        }
+        _ => "",
+    }
+}

@@ -1,0 +1,91 @@
+//! The names of a prefix's files. All are made from numbers, so nothing that is stored can name a path.
+
+use crate::{Attempt, ImageId};
+use std::fmt;
+
+pub(crate) const MANIFESTS: &str = "manifests";
+pub(crate) const DATA: &str = "data";
+pub(crate) const LEASE: &str = "lease";
+pub(crate) const NOTES: &str = "notes";
+pub(crate) const FOLDERS: [&str; 4] = [MANIFESTS, DATA, LEASE, NOTES];
+pub(crate) const HOLDER: &str = "holder";
+
+/// Far above any real count, and low enough that adding to it cannot overflow.
+pub(crate) const NUMBER_LIMIT: u64 = 1 << 53;
+
+pub(crate) fn manifest(num: u64) -> String {
+    format!("{MANIFESTS}/{num}.manifest")
+}
+
+pub(crate) fn parse_manifest(name: &str) -> Option<u64> {
+    parse_number(name.strip_suffix(".manifest")?)
+}
+
+pub(crate) fn lease_folder(generation: u64) -> String {
+    format!("{LEASE}/{generation}")
+}
+
+pub(crate) fn lease_record(generation: u64) -> String {
+    format!("{LEASE}/{generation}/{HOLDER}")
+}
+
+/// Takes only the spelling that we write, so that no two names mean one number.
+pub(crate) fn parse_number(text: &str) -> Option<u64> {
+    text.parse().ok().filter(|number: &u64| *number < NUMBER_LIMIT && number.to_string() == text)
+}
+
+/// What a file in [`DATA`] is to its image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Kind {
+    Index,
+    Pack,
+    /// Says that damage was found in the pack.
+    Mark,
+    Temporary,
+}
+
+impl ImageId {
+    pub(crate) fn index(&self) -> String {
+        format!("{DATA}/{self}.index")
+    }
+
+    pub(crate) fn pack(&self) -> String {
+        format!("{DATA}/{self}.pack")
+    }
+
+    pub(crate) fn mark(&self) -> String {
+        format!("{DATA}/{self}.damaged")
+    }
+}
+
+impl fmt::Display for ImageId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Attempt { num, generation, serial } = self.attempt;
+        write!(formatter, "{num}-{generation}-{serial}-node{}", self.node)
+    }
+}
+
+/// `None` for a file that is not ours.
+pub(crate) fn parse_data(name: &str) -> Option<(ImageId, Kind)> {
+    let (stem, ending) = name.split_once('.')?;
+    let kind = match ending {
+        "index" => Kind::Index,
+        "pack" => Kind::Pack,
+        "damaged" => Kind::Mark,
+        _ if ending.ends_with(".tmp") => Kind::Temporary,
+        _ => return None,
+    };
+    let [num, generation, serial, node] = stem.split('-').collect::<Vec<_>>()[..] else { return None };
+    let attempt =
+        Attempt { num: parse_number(num)?, generation: parse_number(generation)?, serial: parse_number(serial)? };
+    Some((ImageId { attempt, node: parse_number(node.strip_prefix("node")?)?.try_into().ok()? }, kind))
+}
+
+/// A name beside `key` that no other process picks.
+pub(crate) fn temporary(key: &str) -> String {
+    format!("{key}.{:016x}.tmp", unique())
+}
+
+pub(crate) fn unique() -> u64 {
+    getrandom::u64().unwrap_or_else(|_| fastrand::u64(..))
+}

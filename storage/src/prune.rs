@@ -1,0 +1,238 @@
+//! Removes old checkpoints, and whatever only they needed.
+//!
+//! It needs no lease. A job takes old chunks only from its base, which its lease names, so the
+//! base is kept, and so are the files of rounds that may still commit. Manifests go first; the
+//! lease is then read again, and data goes only if no job has turned to a removed checkpoint.
+
+use crate::{
+    Error, ImageId, Manifest, Result, Store,
+    buffer::Buffer,
+    chunk::Digest,
+    lease::record::{Base, Sighting, Standing},
+    names::{self, Kind},
+    pack::{Pack, PackWriter, Span},
+    store::DataFile,
+};
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+/// What a prune did, or would do.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pruned {
+    pub removed: Vec<u64>,
+    pub kept: Vec<u64>,
+    /// Those of `kept` that are older than the ones asked for, each with the reason.
+    pub spared: Vec<(u64, &'static str)>,
+    pub freed_bytes: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Effort {
+    /// After every checkpoint of a job: trusts chunks that are not known to be damaged, and
+    /// rewrites only packs that are mostly dead.
+    Routine,
+    /// At the user's request: reads the checkpoint that it relies on, and rewrites more packs.
+    Thorough,
+}
+
+struct Plan {
+    outcome: Pruned,
+    lease: Sighting,
+    dead: Vec<DataFile>,
+    /// Packs to rewrite, with the chunks that stay.
+    sparse: Vec<(ImageId, HashSet<Digest>)>,
+}
+
+/// What the kept checkpoints need.
+#[derive(Default)]
+struct Needs {
+    indexes: HashSet<ImageId>,
+    chunks: HashMap<ImageId, HashSet<Digest>>,
+    /// A checkpoint whose records cannot be read may need anything up to its own number.
+    anything_up_to: Option<u64>,
+}
+
+impl Store {
+    /// Keeps the newest `keep` checkpoints, the newest whole one and a running job's base.
+    /// Also removes what failed rounds left. Safe beside a running job and another prune.
+    pub fn prune(&self, keep: usize, dry_run: bool) -> Result<Pruned> {
+        if !dry_run && self.sight_lease()?.standing(self)? == Standing::Expired {
+            // Makes sure that the holder never comes back to commit what is removed here.
+            match self.acquire(Vec::new()) {
+                Ok(_) | Err(Error::Leased(_) | Error::Io { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let plan = self.plan(keep, Effort::Thorough)?;
+        if dry_run { Ok(plan.outcome) } else { self.carry_out(plan) }
+    }
+
+    pub(crate) fn retain(&self, keep: usize) -> Result<Vec<u64>> {
+        Ok(self.carry_out(self.plan(keep, Effort::Routine)?)?.removed)
+    }
+
+    fn plan(&self, keep: usize, effort: Effort) -> Result<Plan> {
+        let lease = self.sight_lease()?;
+        let running = lease.standing(self)? != Standing::Free;
+        // In this order, a file whose checkpoint commits meanwhile is either unseen or seen to be needed.
+        let mut files = self.data_files()?;
+        let numbers = self.numbers()?;
+        let mut outcome = self.choose(&numbers, keep, running.then_some(lease.record.base), effort)?;
+        let needs = self.needs(&outcome.kept)?;
+
+        files.retain(|file| {
+            let attempt = file.id.attempt;
+            let may_commit =
+                attempt.generation > lease.generation || (running && attempt.generation == lease.generation);
+            let in_flight = may_commit && Some(&attempt.num) > numbers.last();
+            !in_flight && Some(attempt.num) > needs.anything_up_to
+        });
+        files.sort_by_key(|file| file.kind);
+        let (mut dead, mut sparse) = (Vec::new(), Vec::new());
+        for file in files {
+            match (file.kind, needs.chunks.get(&file.id)) {
+                (Kind::Index, _) if needs.indexes.contains(&file.id) => {}
+                (Kind::Pack, Some(live)) => {
+                    let Some(pack) = unless_damaged(Pack::open(self, file.id))? else { continue };
+                    let unneeded = pack.table.iter().filter(|(digest, _)| !live.contains(digest));
+                    let waste: u64 = unneeded.map(|(_, span)| u64::from(span.length)).sum();
+                    if waste > file.size / if effort == Effort::Routine { 2 } else { 10 } {
+                        outcome.freed_bytes += waste;
+                        sparse.push((file.id, live.clone()));
+                    }
+                }
+                (Kind::Mark, Some(_)) => {}
+                // The job may be rewriting this pack right now.
+                (Kind::Temporary, Some(_)) if running && effort == Effort::Thorough => {}
+                _ => dead.push(file),
+            }
+        }
+        outcome.freed_bytes += dead.iter().map(|file| file.size).sum::<u64>();
+        Ok(Plan { outcome, lease, dead, sparse })
+    }
+
+    fn choose(&self, numbers: &[u64], keep: usize, base: Option<Base>, effort: Effort) -> Result<Pruned> {
+        let (older, newest) = numbers.split_at(numbers.len().saturating_sub(keep.max(1)));
+        let mut outcome = Pruned::default();
+        let good = if older.is_empty() { None } else { self.newest_good(numbers, effort)? };
+        for &num in older {
+            let reason = match base {
+                _ if good == Some(num) => "it is the newest one that is whole in the prefix",
+                _ if good.is_none() => "no checkpoint is whole in the prefix, so any may help to recover",
+                Some(Base::Checkpoint(base)) if base == num => "the running job builds on it",
+                Some(Base::Any) => "the running job may be restarting from it",
+                _ => {
+                    outcome.removed.push(num);
+                    continue;
+                }
+            };
+            outcome.spared.push((num, reason));
+            outcome.kept.push(num);
+        }
+        outcome.kept.extend(newest);
+        Ok(outcome)
+    }
+
+    fn newest_good(&self, numbers: &[u64], effort: Effort) -> Result<Option<u64>> {
+        let verifier = self.verifier();
+        for &num in numbers.iter().rev() {
+            let Some(manifest) = unless_damaged(self.manifest(num))? else { continue };
+            let good = match unless_damaged(self.has_marked_pack(&manifest))? {
+                None => false,
+                Some(false) if effort == Effort::Routine => true,
+                Some(_) => unless_damaged(verifier.verify(num, &|_| ()))?.is_some_and(|damage| damage.is_empty()),
+            };
+            if good {
+                return Ok(Some(num));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Fails if a file is missing or cut short.
+    fn has_marked_pack(&self, manifest: &Manifest) -> Result<bool> {
+        let mut packs = BTreeSet::new();
+        for image in &manifest.nodes {
+            packs.append(&mut self.reader(image)?.index.packs());
+        }
+        Ok(self.data_files()?.iter().any(|file| file.kind == Kind::Mark && packs.contains(&file.id)))
+    }
+
+    fn needs(&self, kept: &[u64]) -> Result<Needs> {
+        let mut needs = Needs::default();
+        for &num in kept {
+            let Some(manifest) = unless_damaged(self.manifest(num))? else {
+                needs.anything_up_to = Some(num);
+                continue;
+            };
+            for image in &manifest.nodes {
+                needs.indexes.extend(image.id);
+                match unless_damaged(self.index(image))? {
+                    Some(index) => index.chunks().for_each(|chunk| {
+                        needs.chunks.entry(chunk.pack).or_default().insert(chunk.digest);
+                    }),
+                    None => needs.anything_up_to = Some(num),
+                }
+            }
+        }
+        Ok(needs)
+    }
+
+    fn carry_out(&self, Plan { outcome, lease, dead, sparse }: Plan) -> Result<Pruned> {
+        let check_lease = || {
+            let now = self.sight_lease()?;
+            let turned_back = matches!(now.record.base, Base::Checkpoint(num) if outcome.removed.contains(&num));
+            match now.generation != lease.generation || (turned_back && now.record.base != lease.record.base) {
+                true => {
+                    Err(Error::Refused(format!("a job has restarted from {} meanwhile; prune again", self.name(""))))
+                }
+                false => Ok(()),
+            }
+        };
+        if outcome.removed.is_empty() && dead.is_empty() && sparse.is_empty() {
+            return Ok(outcome);
+        }
+        check_lease()?;
+        // The manifests that are kept must be on disk before the ones that they replace go.
+        let sync = || self.backend.sync(names::MANIFESTS).map_err(self.failed("sync", names::MANIFESTS));
+        sync()?;
+        outcome.removed.iter().try_for_each(|num| self.remove(&names::manifest(*num)))?;
+        sync()?;
+        check_lease()?;
+        dead.iter().try_for_each(|file| self.remove(&file.key))?;
+        for (id, live) in &sparse {
+            match self.repack(*id, live) {
+                // Another prune was here first, or there is damage, which stays for `verify` to name.
+                Err(error) if error.is_not_found() || error.is_damage() => {}
+                other => other?,
+            }
+        }
+        Ok(outcome)
+    }
+
+    /// Replaces a pack by one with only the `live` chunks. No index or manifest changes.
+    fn repack(&self, id: ImageId, live: &HashSet<Digest>) -> Result<()> {
+        let (key, old) = (id.pack(), Pack::open(self, id)?);
+        let mut staying: Vec<(&Digest, &Span)> = old.table.iter().filter(|(digest, _)| live.contains(digest)).collect();
+        staying.sort_by_key(|(_, span)| span.offset);
+        let failed = self.failed("rewrite", &key);
+        let mut new = self.backend.create(&key).and_then(PackWriter::new).map_err(&failed)?;
+        let mut stored = Buffer::default();
+        for (digest, span) in staying {
+            old.source.read(span.offset, span.length as usize, &mut stored).map_err(self.unreadable(&key))?;
+            new.add(*digest, &[&stored]).map_err(&failed)?;
+        }
+        // On S3 an open file is only a name, so another prune could have swapped the bytes under us.
+        if self.backend.open(&key).map_err(self.unreadable(&key))?.size() == old.source.size() {
+            new.finish().map_err(&failed)?;
+        }
+        Ok(())
+    }
+}
+
+/// `None` for what is damaged or has just been removed.
+fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(Error::Damaged { .. } | Error::NoCheckpoint { .. }) => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,122 @@
+//! Fetches the items that will be asked for next, so that the disk works while the cores decode.
+
+use crate::{buffer::Buffer, lock};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    thread::JoinHandle,
+};
+
+/// How many items ahead of a reader are fetched.
+pub(crate) const DEPTH: usize = 12;
+const THREADS: usize = 4;
+/// Bounds the memory, whatever the order in which items are asked for.
+const SLOTS: usize = 48;
+
+/// Fills the buffer with the numbered item; false if it cannot.
+type Fetch = dyn Fn(usize, &mut Buffer) -> bool + Send + Sync;
+
+pub(crate) struct ReadAhead {
+    shared: Arc<Shared>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+struct Shared {
+    fetch: Box<Fetch>,
+    state: Mutex<State>,
+    queued: Condvar,
+    fetched: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// By item: it has been asked for or queued, so it is not fetched ahead again.
+    seen: Vec<bool>,
+    queue: VecDeque<usize>,
+    fetching: Vec<usize>,
+    ready: VecDeque<(usize, Buffer)>,
+    spare: Vec<Buffer>,
+    closed: bool,
+}
+
+fn wait<'a>(condition: &Condvar, state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+    condition.wait(state).unwrap_or_else(PoisonError::into_inner)
+}
+
+impl ReadAhead {
+    /// Starts no thread until there is something to fetch.
+    pub fn new(items: usize, fetch: Box<Fetch>) -> Self {
+        let state = Mutex::new(State { seen: vec![false; items], ..State::default() });
+        let shared = Arc::new(Shared { fetch, state, queued: Condvar::new(), fetched: Condvar::new() });
+        Self { shared, threads: Mutex::default() }
+    }
+
+    /// Queues `next`, and returns a buffer and whether it holds `item`.
+    pub fn take(&self, item: usize, next: impl Iterator<Item = usize>) -> (Buffer, bool) {
+        let mut state = lock(&self.shared.state);
+        if let Some(seen) = state.seen.get_mut(item) {
+            *seen = true;
+        }
+        state.queue.retain(|queued| *queued != item);
+        for ahead in next {
+            if state.queue.len() < SLOTS && !std::mem::replace(&mut state.seen[ahead], true) {
+                state.queue.push_back(ahead);
+                self.add_thread();
+                self.shared.queued.notify_one();
+            }
+        }
+        while state.fetching.contains(&item) {
+            state = wait(&self.shared.fetched, state);
+        }
+        match state.ready.iter().position(|(ready, _)| *ready == item).and_then(|place| state.ready.remove(place)) {
+            Some((_, buffer)) => (buffer, true),
+            None => (state.spare.pop().unwrap_or_default(), false),
+        }
+    }
+
+    pub fn give_back(&self, buffer: Buffer) {
+        lock(&self.shared.state).spare.push(buffer);
+    }
+
+    fn add_thread(&self) {
+        let mut threads = lock(&self.threads);
+        if threads.len() < THREADS {
+            let shared = self.shared.clone();
+            // Without the thread, readers fetch for themselves.
+            threads.extend(std::thread::Builder::new().name("read ahead".into()).spawn(move || shared.work()));
+        }
+    }
+}
+
+impl Shared {
+    fn work(&self) {
+        let mut state = lock(&self.state);
+        while !state.closed {
+            let Some(item) = state.queue.pop_front() else {
+                state = wait(&self.queued, state);
+                continue;
+            };
+            let unclaimed = if state.ready.len() >= SLOTS { state.ready.pop_front() } else { None };
+            let mut buffer = unclaimed.map(|(_, buffer)| buffer).or_else(|| state.spare.pop()).unwrap_or_default();
+            state.fetching.push(item);
+            drop(state);
+            let fetched = (self.fetch)(item, &mut buffer);
+            state = lock(&self.state);
+            state.fetching.retain(|fetching| *fetching != item);
+            if fetched {
+                state.ready.push_back((item, buffer));
+            }
+            self.fetched.notify_all();
+        }
+    }
+}
+
+impl Drop for ReadAhead {
+    fn drop(&mut self) {
+        lock(&self.shared.state).closed = true;
+        self.shared.queued.notify_all();
+        for thread in lock(&self.threads).drain(..) {
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! An open prefix.
+
+use crate::{
+    Error, ImageId, Location, Manifest, NodeImage, Result,
+    backend::{Backend, Entry, Source, directory::Directory, disk::RealDisk, found, s3::S3},
+    buffer::Buffer,
+    chunk::Digest,
+    envelope::{self, Flaw},
+    index::Index,
+    location::Place,
+    names::{self, Kind},
+};
+use std::{
+    fs, io,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::Path,
+    sync::Arc,
+};
+
+/// A prefix. Clones share one connection.
+#[derive(Clone)]
+pub struct Store {
+    location: Location,
+    pub(crate) backend: Arc<dyn Backend>,
+    trust_owner: bool,
+}
+
+/// A file of ours in the data folder.
+pub(crate) struct DataFile {
+    pub key: String,
+    pub id: ImageId,
+    pub kind: Kind,
+    pub size: u64,
+}
+
+impl Store {
+    /// Makes the prefix (private to its owner) if need be, and proves that it can be written.
+    pub fn create(location: &Location) -> Result<Self> {
+        let store = Self::connect(location, false)?;
+        if let Some(path) = location.directory().filter(|path| path.exists()) {
+            store.check_owner(path)?;
+            make_private(path);
+        }
+        store.backend.prepare().map_err(store.failed("create the prefix", ""))?;
+        let probe = names::temporary(&format!("{}/probe", names::NOTES));
+        let written = store.backend.overwrite(&probe, b"probe").and_then(|()| store.backend.remove(&probe));
+        written.map_err(store.failed("write to the prefix", ""))?;
+        Ok(store)
+    }
+
+    /// Changes nothing. Another user's prefix is refused unless `trust_owner`.
+    pub fn open(location: &Location, trust_owner: bool) -> Result<Self> {
+        let store = Self::connect(location, trust_owner)?;
+        if let Some(path) = location.directory() {
+            store.check_owner(path)?;
+        }
+        Ok(store)
+    }
+
+    fn connect(location: &Location, trust_owner: bool) -> Result<Self> {
+        let refuse = |error: io::Error| Error::BadLocation { prefix: location.to_string(), cause: error.to_string() };
+        let backend: Arc<dyn Backend> = match &location.0 {
+            Place::Directory(path) => Arc::new(Directory { disk: Arc::new(RealDisk), root: path.into() }),
+            Place::S3(bucket) => Arc::new(S3::connect(bucket).map_err(refuse)?),
+        };
+        Ok(Self::over(location.clone(), backend, trust_owner))
+    }
+
+    pub(crate) fn over(location: Location, backend: Arc<dyn Backend>, trust_owner: bool) -> Self {
+        Self { location, backend, trust_owner }
+    }
+
+    fn check_owner(&self, path: &Path) -> Result<()> {
+        let metadata = found(path.metadata()).map_err(self.failed("open the prefix", ""))?;
+        let metadata = metadata.ok_or_else(|| Error::NoPrefix(self.name("")))?;
+        if !metadata.is_dir() {
+            return Err(Error::BadLocation { prefix: self.name(""), cause: "it is not a directory".into() });
+        }
+        // Root may own the directory itself, as with a container's volume, but not what is in it.
+        if metadata.uid() != 0 {
+            self.accept_owner("", metadata.uid())?;
+        }
+        match path.join(names::MANIFESTS).metadata() {
+            Ok(metadata) => self.accept_owner("", metadata.uid()),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => self.accept_owner("", metadata.uid()),
+            Err(_) => Ok(()),
+        }
+    }
+
+    fn accept_owner(&self, key: &str, owner: u32) -> Result<()> {
+        match self.trust_owner || owner == nix::unistd::geteuid().as_raw() {
+            true => Ok(()),
+            false => Err(Error::ForeignOwner { file: self.name(key), owner }),
+        }
+    }
+
+    pub fn location(&self) -> &Location {
+        &self.location
+    }
+
+    /// The numbers that have a manifest, whole or not, oldest first.
+    pub fn numbers(&self) -> Result<Vec<u64>> {
+        let entries = self.list(names::MANIFESTS)?;
+        let mut numbers: Vec<_> = entries.iter().filter_map(|entry| names::parse_manifest(&entry.name)).collect();
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+
+    pub fn manifest(&self, num: u64) -> Result<Manifest> {
+        let key = names::manifest(num);
+        let source = found(self.backend.open(&key)).map_err(self.unreadable(&key))?;
+        let source = source.ok_or_else(|| Error::NoCheckpoint { prefix: self.name(""), num })?;
+        // All else that a restart reads hangs on this file by its digest.
+        source.owner().map_or(Ok(()), |owner| self.accept_owner(&key, owner))?;
+        let bytes = read_whole(&*source).map_err(self.unreadable(&key))?;
+        Manifest::decode(num, &bytes).map_err(self.flawed(&key))
+    }
+
+    /// `None` where there is no such limit to ask for.
+    pub fn free_bytes(&self) -> Result<Option<u64>> {
+        let Some(path) = self.location.directory() else { return Ok(None) };
+        let space = nix::sys::statvfs::statvfs(path).map_err(io::Error::from);
+        let space = space.map_err(self.failed("find the free space of", ""))?;
+        Ok((space.blocks() > 0).then(|| space.blocks_available().saturating_mul(space.fragment_size())))
+    }
+
+    /// Small named files beside the checkpoints, replaced atomically.
+    pub fn put_note(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        self.write(&note_key(name)?, bytes)
+    }
+
+    pub fn note(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let key = note_key(name)?;
+        Ok(found(self.read(&key)).map_err(self.failed("read", &key))?.map(|bytes| bytes.to_vec()))
+    }
+
+    /// Does not wait for the disk. On S3 it rewrites the note, so only one process may append.
+    pub fn append_note(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let key = note_key(name)?;
+        self.backend.append(&key, bytes).map_err(self.failed("write", &key))
+    }
+
+    pub(crate) fn index(&self, image: &NodeImage) -> Result<Index> {
+        let Some(id) = image.id else { return Ok(Index::default()) };
+        let key = id.index();
+        let bytes = self.read(&key).map_err(self.unreadable(&key))?;
+        if Digest::of_file(&bytes) != image.index_sha256 {
+            return Err(self.damaged(&key, "it fails its SHA-256 check"));
+        }
+        Index::decode(&bytes).map_err(self.flawed(&key))
+    }
+
+    pub(crate) fn list(&self, folder: &str) -> Result<Vec<Entry>> {
+        self.backend.list(folder).map_err(self.failed("list", folder))
+    }
+
+    pub(crate) fn data_files(&self) -> Result<Vec<DataFile>> {
+        let parse = |Entry { name, size }| {
+            names::parse_data(&name).map(|(id, kind)| DataFile {
+                key: format!("{}/{name}", names::DATA),
+                id,
+                kind,
+                size,
+            })
+        };
+        Ok(self.list(names::DATA)?.into_iter().filter_map(parse).collect())
+    }
+
+    pub(crate) fn exists(&self, key: &str) -> Result<bool> {
+        Ok(found(self.backend.open(key)).map_err(self.unreadable(key))?.is_some())
+    }
+
+    pub(crate) fn read(&self, key: &str) -> io::Result<Buffer> {
+        read_whole(&*self.backend.open(key)?)
+    }
+
+    /// Durable and atomic.
+    pub(crate) fn write(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        let written = within_limit(bytes).and_then(|()| {
+            let mut sink = self.backend.create(key)?;
+            sink.write(bytes)?;
+            sink.finish()
+        });
+        written.map_err(self.failed("write", key))
+    }
+
+    pub(crate) fn remove(&self, key: &str) -> Result<()> {
+        self.backend.remove(key).map_err(self.failed("remove", key))
+    }
+
+    /// How a file is shown to the user.
+    pub(crate) fn name(&self, key: &str) -> String {
+        if key.is_empty() { self.location.to_string() } else { format!("{}/{key}", self.location) }
+    }
+
+    pub(crate) fn failed(&self, action: &'static str, key: &str) -> impl Fn(io::Error) -> Error {
+        move |cause| Error::Io { action, file: self.name(key), cause }
+    }
+
+    /// Tells what is wrong with the file from what is wrong with our access to it.
+    pub(crate) fn unreadable(&self, key: &str) -> impl Fn(io::Error) -> Error {
+        move |cause| match cause.kind() {
+            io::ErrorKind::NotFound => self.damaged(key, "it is missing"),
+            io::ErrorKind::UnexpectedEof => self.damaged(key, "it is cut short"),
+            io::ErrorKind::InvalidData => self.damaged(key, &cause.to_string()),
+            _ if matches!(cause.raw_os_error(), Some(libc::EIO | libc::EBADMSG | libc::EUCLEAN)) => {
+                self.damaged(key, &cause.to_string())
+            }
+            _ => self.failed("read", key)(cause),
+        }
+    }
+
+    pub(crate) fn damaged(&self, key: &str, cause: &str) -> Error {
+        Error::Damaged { file: self.name(key), cause: cause.into() }
+    }
+
+    pub(crate) fn flawed(&self, key: &str) -> impl Fn(Flaw) -> Error {
+        move |flaw| match flaw {
+            Flaw::Version(found) => Error::Version { file: self.name(key), found },
+            Flaw::Damaged(cause) => self.damaged(key, &cause),
+        }
+    }
+}
+
+impl std::fmt::Debug for Store {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "Store({})", self.location)
+    }
+}
+
+fn read_whole(source: &dyn Source) -> io::Result<Buffer> {
+    if source.size() > envelope::LIMIT {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "it is larger than any that ckpt writes"));
+    }
+    let mut bytes = Buffer::default();
+    source.read(0, source.size() as usize, &mut bytes)?;
+    Ok(bytes)
+}
+
+/// What could not be read back must not be written.
+pub(crate) fn within_limit(record: &[u8]) -> io::Result<()> {
+    match record.len() as u64 <= envelope::LIMIT {
+        true => Ok(()),
+        false => Err(io::Error::other("it would be larger than the limit of 1 GiB")),
+    }
+}
+
+fn note_key(name: &str) -> Result<String> {
+    match name.is_empty() || name.starts_with('.') || name.contains(['/', '\0']) {
+        true => Err(Error::Refused(format!("{name:?} is no name for a note"))),
+        false => Ok(format!("{}/{name}", names::NOTES)),
+    }
+}
+
+/// Closes a directory to other users, unless it also serves for something else. Our own folders
+/// in it are private either way.
+fn make_private(path: &Path) {
+    let is_ours = |entry: io::Result<fs::DirEntry>| {
+        entry.is_ok_and(|entry| names::FOLDERS.iter().any(|folder| entry.file_name() == *folder))
+    };
+    if let (Ok(metadata), Ok(mut entries)) = (path.metadata(), fs::read_dir(path))
+        && metadata.mode() & libc::S_ISVTX == 0
+        && entries.all(is_ours)
+    {
+        let _ = fs::set_permissions(path, fs::Permissions::from_mode(metadata.mode() & 0o7700));
+    }
+}

@@ -1,0 +1,157 @@
+//! Writes one node's image.
+
+use crate::{
+    Attempt, CHUNK_BYTES, Error, Extent, ImageId, NodeImage, Result, Store,
+    chunk::{self, Digest},
+    index::{Chunk, Index},
+    lock,
+    pack::{Pack, PackWriter},
+};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+    io,
+    sync::{Mutex, OnceLock},
+};
+
+/// An image takes chunks from at most this many older packs, so a restart opens few files
+/// however long the job has run.
+const OLDER_PACKS: usize = 64;
+
+/// Dropping it unfinished removes what it wrote.
+pub struct ImageWriter {
+    store: Store,
+    id: ImageId,
+    base: Index,
+    /// The base's chunks that can be used again.
+    reusable: HashMap<Digest, ImageId>,
+    /// The chunks that some thread has undertaken to write.
+    claimed: Mutex<HashSet<Digest>>,
+    index: Mutex<Index>,
+    pack: Mutex<PackWriter>,
+    /// The first failure, which every later call repeats.
+    failure: OnceLock<(io::ErrorKind, String)>,
+}
+
+impl Store {
+    /// `base` is this node's image in the previous checkpoint: its chunks are not written again.
+    pub fn writer(&self, attempt: Attempt, node: u32, base: Option<&NodeImage>) -> Result<ImageWriter> {
+        let id = ImageId { attempt, node };
+        // A base that cannot be read only makes this checkpoint larger.
+        let base = base.and_then(|base| self.index(base).ok()).unwrap_or_default();
+        let pack =
+            self.backend.create(&id.pack()).and_then(PackWriter::new).map_err(self.failed("write", &id.pack()))?;
+        Ok(ImageWriter {
+            store: self.clone(),
+            id,
+            reusable: self.reusable_chunks(&base),
+            base,
+            claimed: Mutex::default(),
+            index: Mutex::default(),
+            pack: Mutex::new(pack),
+            failure: OnceLock::new(),
+        })
+    }
+
+    fn reusable_chunks(&self, base: &Index) -> HashMap<Digest, ImageId> {
+        let mut by_pack = HashMap::<ImageId, (u64, Vec<Digest>)>::new();
+        for extent in base.extents() {
+            if let Some(Chunk { pack, digest }) = extent.chunk {
+                let (bytes, digests) = by_pack.entry(pack).or_default();
+                *bytes += u64::from(extent.length);
+                digests.push(digest);
+            }
+        }
+        let mut packs: Vec<_> = by_pack.into_iter().collect();
+        packs.sort_by_key(|(id, (bytes, _))| (Reverse(*bytes), *id));
+        let mut reusable = HashMap::new();
+        for (id, (_, digests)) in packs.into_iter().take(OLDER_PACKS) {
+            if let (Ok(false), Ok(pack)) = (self.exists(&id.mark()), Pack::open(self, id)) {
+                let present = digests.into_iter().filter(|digest| pack.table.contains_key(digest));
+                reusable.extend(present.map(|digest| (digest, id)));
+            }
+        }
+        reusable
+    }
+}
+
+impl ImageWriter {
+    /// Streams are sparse, and come in any order from any number of threads; ranges never overlap.
+    /// Hashes and compresses on the calling thread. Empty `data` just makes the stream exist.
+    pub fn put(&self, stream: &str, mut offset: u64, mut data: &[u8]) -> Result<()> {
+        self.check()?;
+        if offset.checked_add(data.len() as u64).is_none() {
+            return Err(Error::Refused(format!("the stream {stream:?} would end beyond the largest offset")));
+        }
+        let mut extents = Vec::new();
+        while !data.is_empty() {
+            let (piece, rest) = data.split_at(data.len().min(CHUNK_BYTES - offset as usize % CHUNK_BYTES));
+            let chunk = if chunk::is_zero(piece) { None } else { Some(self.store_chunk(piece)?) };
+            extents.push(Extent { offset, length: piece.len() as u32, chunk, position: 0 });
+            (offset, data) = (offset + piece.len() as u64, rest);
+        }
+        lock(&self.index).streams.entry(stream.into()).or_default().append(&mut extents);
+        Ok(())
+    }
+
+    /// Takes the stream of this name over from `base` unread; false if it has no sound one.
+    pub fn carry_over(&self, stream: &str) -> bool {
+        let is_sound = |chunk: Chunk| self.reusable.get(&chunk.digest) == Some(&chunk.pack);
+        let sound = self.base.streams.get(stream).filter(|all| all.iter().all(|one| one.chunk.is_none_or(is_sound)));
+        sound.map(|extents| lock(&self.index).streams.insert(stream.into(), extents.clone())).is_some()
+    }
+
+    /// Returns once everything is durable.
+    pub fn finish(self) -> Result<NodeImage> {
+        self.check()?;
+        let Self { store, id, index, pack, .. } = self;
+        let mut index = std::mem::take(&mut *lock(&index));
+        index.streams.values_mut().for_each(|extents| extents.sort_unstable_by_key(Extent::offset));
+        if let Some(stream) = index.disordered_stream() {
+            return Err(Error::Refused(format!("parts of the stream {stream:?} were stored twice")));
+        }
+        let (pack, bytes) = (pack.into_inner().unwrap_or_else(|poisoned| poisoned.into_inner()), index.encode());
+        let write = || {
+            let needed = index.packs().contains(&id);
+            let pack_bytes = if needed { pack.finish().map_err(store.failed("write", &id.pack()))? } else { 0 };
+            store.write(&id.index(), &bytes)?;
+            let stored_bytes = pack_bytes + bytes.len() as u64;
+            Ok(NodeImage { stored_bytes, id: Some(id), index_sha256: Digest::of_file(&bytes), local_copies: 0 })
+        };
+        write().inspect_err(|_| {
+            let _ = store.remove(&id.index()).and_then(|()| store.remove(&id.pack()));
+        })
+    }
+
+    fn store_chunk(&self, data: &[u8]) -> Result<Chunk> {
+        let digest = Digest::of_chunk(data);
+        if let Some(&pack) = self.reusable.get(&digest) {
+            return Ok(Chunk { pack, digest });
+        }
+        let is_new = lock(&self.claimed).insert(digest);
+        if is_new {
+            chunk::encode(data, |pieces| {
+                let mut pack = lock(&self.pack);
+                if self.failure.get().is_none()
+                    && let Err(error) = pack.add(digest, pieces)
+                {
+                    let _ = self.failure.set((error.kind(), error.to_string()));
+                }
+            });
+        }
+        self.check().map(|()| Chunk { pack: self.id, digest })
+    }
+
+    fn check(&self) -> Result<()> {
+        match self.failure.get() {
+            Some((kind, text)) => Err(self.store.failed("write", &self.id.pack())(io::Error::new(*kind, text.clone()))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl std::fmt::Debug for ImageWriter {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "ImageWriter({})", self.store.name(&self.id.pack()))
+    }
+}
