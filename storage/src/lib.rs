@@ -21,6 +21,7 @@ mod prune;
 mod read_ahead;
 mod reader;
 mod store;
+mod tier;
 mod verify;
 mod writer;
 
@@ -32,6 +33,7 @@ pub use manifest::{Attempt, ImageId, Manifest, NodeImage};
 pub use prune::Pruned;
 pub use reader::ImageReader;
 pub use store::Store;
+pub use tier::Level;
 pub use verify::{Damage, Verifier};
 pub use writer::ImageWriter;
 

@@ -12,7 +12,7 @@ use std::{
 const MOST_THREADS: usize = 16;
 
 /// A damaged file.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub struct Damage {
     pub file: String,
     pub cause: String,

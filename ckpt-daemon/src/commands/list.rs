@@ -1,11 +1,109 @@
 //! `ckpt list`.
 
 use super::Common;
+use bytesize::ByteSize;
+use ckpt_storage::{Error, Level, Manifest, Store};
+use serde::Serialize;
+use std::io::{self, Write};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Args {}
 
+#[derive(Serialize)]
+struct Row {
+    num: u64,
+    parent: Option<u64>,
+    time: String,
+    ranks: u32,
+    nodes: usize,
+    memory_bytes: u64,
+    stored_bytes: u64,
+    pause_seconds: f64,
+    level: Level,
+    nodes_in_prefix: usize,
+}
+
 /// Returns the exit status.
-pub fn run(common: &Common, args: &Args) -> anyhow::Result<u8> {
-    unimplemented!()
+pub fn run(common: &Common, _: &Args) -> anyhow::Result<u8> {
+    let store = Store::open(&common.prefix, common.trust_owner)?;
+    let mut rows = Vec::new();
+    for num in store.numbers()? {
+        match store.manifest(num) {
+            Ok(manifest) => rows.push(Row::new(&store, &manifest)?),
+            Err(Error::NoCheckpoint { .. }) => {}
+            Err(error @ (Error::Damaged { .. } | Error::Version { .. })) => {
+                tracing::warn!("checkpoint {num} is left out: {error}");
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    if common.json {
+        print_json(&rows)?;
+    } else if rows.is_empty() {
+        tracing::info!("{} holds no checkpoints", common.prefix);
+    } else {
+        print(&table(&rows))?;
+    }
+    Ok(0)
+}
+
+/// Prints a line. A reader that has gone, such as `head`, is no error.
+pub(super) fn print(text: &str) -> io::Result<()> {
+    writeln!(io::stdout(), "{text}").or_else(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => Ok(()),
+        _ => Err(error),
+    })
+}
+
+pub(super) fn print_json(value: &impl Serialize) -> io::Result<()> {
+    print(&serde_json::to_string_pretty(value)?)
+}
+
+impl Row {
+    fn new(store: &Store, manifest: &Manifest) -> ckpt_storage::Result<Self> {
+        let (level, nodes_in_prefix) = store.level(manifest)?;
+        Ok(Self {
+            num: manifest.num,
+            parent: manifest.parent,
+            time: humantime::format_rfc3339_seconds(manifest.time).to_string(),
+            ranks: manifest.ranks,
+            nodes: manifest.nodes.len(),
+            memory_bytes: manifest.memory_bytes,
+            stored_bytes: manifest.stored_bytes(),
+            pause_seconds: manifest.pause_seconds,
+            level,
+            nodes_in_prefix,
+        })
+    }
+
+    fn cells(&self) -> [String; 9] {
+        let draining = |place| format!("{place} ({} of {} nodes drained)", self.nodes_in_prefix, self.nodes);
+        [
+            self.num.to_string(),
+            self.parent.map_or("-".into(), |parent| parent.to_string()),
+            self.time.replace('T', " ").replace('Z', ""),
+            self.ranks.to_string(),
+            self.nodes.to_string(),
+            ByteSize(self.memory_bytes).to_string(),
+            ByteSize(self.stored_bytes).to_string(),
+            format!("{:.3} s", self.pause_seconds),
+            match self.level {
+                Level::Local => draining("local"),
+                Level::Partner => draining("partner"),
+                Level::Prefix => "prefix".into(),
+            },
+        ]
+    }
+}
+
+fn table(rows: &[Row]) -> String {
+    let head = ["NUM", "PARENT", "TIME (UTC)", "RANKS", "NODES", "MEMORY", "STORED", "PAUSE", "LEVEL"];
+    let lines: Vec<_> = std::iter::once(head.map(String::from)).chain(rows.iter().map(Row::cells)).collect();
+    let widths: Vec<_> =
+        (0..head.len()).map(|column| lines.iter().map(|line| line[column].len()).max().unwrap_or(0)).collect();
+    let lay_out = |[figures @ .., level]: &[String; 9]| {
+        let figures: String = figures.iter().zip(&widths).map(|(cell, width)| format!("{cell:>width$}  ")).collect();
+        figures + level
+    };
+    lines.iter().map(lay_out).collect::<Vec<_>>().join("\n")
 }

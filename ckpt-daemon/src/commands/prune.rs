@@ -1,12 +1,18 @@
 //! `ckpt prune`.
 
-use super::Common;
+use super::{
+    Common,
+    list::{print, print_json},
+};
+use bytesize::ByteSize;
+use ckpt_storage::{Pruned, Store};
+use std::num::NonZeroUsize;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Args {
-    /// Keep only the newest N checkpoints
-    #[arg(long = "ckpoint-keep", value_name = "N", env = "HYDRA_CKPOINT_KEEP")]
-    pub keep: Option<usize>,
+    /// Keep only the newest N checkpoints [default: keep all, and remove only what failed rounds left]
+    #[arg(long = "ckpoint-keep", visible_alias = "keep", value_name = "N", env = "HYDRA_CKPOINT_KEEP")]
+    pub keep: Option<NonZeroUsize>,
     /// Show what would be removed, and remove nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -14,5 +20,47 @@ pub struct Args {
 
 /// Returns the exit status.
 pub fn run(common: &Common, args: &Args) -> anyhow::Result<u8> {
-    unimplemented!()
+    let store = Store::open(&common.prefix, common.trust_owner)?;
+    let Pruned { removed, kept, spared, freed_bytes } =
+        store.prune(args.keep.map_or(usize::MAX, usize::from), args.dry_run)?;
+    for (num, reason) in spared {
+        tracing::info!("checkpoint {num} is kept: {reason}");
+    }
+    if common.json {
+        let dry_run = args.dry_run;
+        print_json(
+            &serde_json::json!({"removed": removed, "kept": kept, "freed_bytes": freed_bytes, "dry_run": dry_run}),
+        )?;
+    } else {
+        let (remove, free, keep) =
+            if args.dry_run { ("would remove", "free", "keep") } else { ("removed", "freed", "kept") };
+        let (removed, freed, kept) = (in_words(&removed), ByteSize(freed_bytes), in_words(&kept));
+        print(&format!("{remove} {removed}, {free} {freed} and {keep} {kept}"))?;
+        if args.keep.is_none() {
+            tracing::info!("to remove old checkpoints, say how many to keep with --ckpoint-keep N");
+        }
+    }
+    Ok(0)
+}
+
+fn in_words(numbers: &[u64]) -> String {
+    let runs = numbers.chunk_by(|earlier, later| earlier + 1 == *later).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    match numbers {
+        [] => "no checkpoint".into(),
+        [only] => format!("checkpoint {only}"),
+        _ => format!("checkpoints {}", runs.collect::<Vec<_>>().join(",")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn numbers_are_given_as_ranges() {
+        assert_eq!(super::in_words(&[]), "no checkpoint");
+        assert_eq!(super::in_words(&[4]), "checkpoint 4");
+        assert_eq!(super::in_words(&[0, 1, 2, 5, 7, 8]), "checkpoints 0-2,5,7-8");
+    }
 }
