@@ -80,6 +80,7 @@ pub struct Mapping {
     pub executable: bool,
     pub shared: bool,
     pub offset: u64,
+    pub device: u64,
     pub inode: u64,
     pub name: Vec<u8>,
 }
@@ -88,9 +89,10 @@ impl Mapping {
     fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.splitn(6, |&byte| byte == b' ');
         let mut text = || std::str::from_utf8(fields.next()?).ok();
-        let (range, permissions, offset, _device, inode) = (text()?, text()?, text()?, text()?, text()?);
+        let (range, permissions, offset, device, inode) = (text()?, text()?, text()?, text()?, text()?);
         let hex = |digits| u64::from_str_radix(digits, 16).ok();
         let (start, end) = range.split_once('-')?;
+        let (major, minor) = device.split_once(':')?;
         Some(Self {
             range: hex(start)?..hex(end)?,
             readable: permissions.contains('r'),
@@ -98,6 +100,7 @@ impl Mapping {
             executable: permissions.contains('x'),
             shared: permissions.contains('s'),
             offset: hex(offset)?,
+            device: nix::sys::stat::makedev(hex(major)?, hex(minor)?),
             inode: inode.parse().ok()?,
             name: fields.next().unwrap_or_default().trim_ascii_start().to_vec(),
         })

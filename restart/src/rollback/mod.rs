@@ -1,30 +1,129 @@
 //! Putting the job's files back as they were at the checkpoint.
-#![allow(unused)]
-// CONTRACT: the owner replaces this file, keeping these names and signatures.
-use anyhow::Result;
-use ckpt_lib::peers::Peers;
-use ckpt_storage::ImageReader;
-use std::path::Path;
+//!
+//! No file changes until every node has kept all that it is about to displace, and what is put back
+//! comes from the checkpoint. So a crash at any point loses nothing, and the restart can be run again.
+
+mod change;
+mod claims;
+mod compare;
+mod decide;
+mod keep;
+mod private;
+mod source;
+
+use anyhow::{Context, Result, ensure};
+use ckpt_lib::{
+    files::{
+        contents,
+        record::{Record, State},
+    },
+    freeze::Frozen,
+    peers::Peers,
+};
+use ckpt_storage::{ImageReader, Store};
+use decide::Decision;
+use keep::Keeper;
+use source::Source;
+use std::{path::Path, sync::OnceLock};
+
+/// How many changes, and how many folders of displaced files, a node reports one by one.
+const MAX_REPORTED: usize = 10;
 
 /// What a restart would do to files, from this node.
-pub struct Plan;
+pub struct Plan {
+    record: Record,
+    store: Store,
+    decision: Decision,
+    unlinked: OnceLock<private::Unlinked>,
+}
+
 impl Plan {
     /// On all nodes at once. Changes nothing; refuses with the difference where the restart cannot work.
-    pub fn make(image: &ImageReader, store: &ckpt_storage::Store, force: bool, peers: &dyn Peers) -> Result<Self> {
-        unimplemented!()
+    pub fn make(image: &ImageReader, store: &Store, force: bool, peers: &dyn Peers) -> Result<Self> {
+        let record = Record::read(image)?;
+        let decision = decide::decide(&record, &Source { image, store, journal: record.journal, peers }, force)?;
+        Ok(Self { record, store: store.clone(), decision, unlinked: OnceLock::new() })
     }
+
     /// One line for each change that the user would see.
     pub fn describe(&self) -> Vec<String> {
-        unimplemented!()
+        let changes = self.decision.changes.iter().map(ToString::to_string);
+        changes.chain(self.describe_copies()).chain(self.decision.warnings.iter().cloned()).collect()
     }
+
+    fn describe_copies(&self) -> impl Iterator<Item = String> {
+        self.decision
+            .copies
+            .iter()
+            .map(|path| format!("give the job its own copy of {path} as it was (changed or missing)"))
+    }
+
     /// On all nodes at once, after all have a plan and their memory is known to be whole enough to try.
     /// Fills the private `/dev/shm` too, and edits CRIU's `images` to match. `label` is unique to this
     /// restart and the same on all nodes. Returns once every node's files are in place.
     pub fn apply(&self, image: &ImageReader, images: &Path, label: &str, peers: &dyn Peers) -> Result<()> {
-        unimplemented!()
+        let source = Source { image, store: &self.store, journal: self.record.journal, peers };
+        private::unpack(&self.record, &source)?;
+
+        let mut keeper = Keeper::new(self.store.location().directory(), label, peers);
+        let cleared = self.decision.changes.iter().try_for_each(|change| {
+            peers.progress(0);
+            change
+                .clear(&mut keeper)
+                .with_context(|| format!("cannot keep what {} holds now, so it was left as it is", change.path))
+        });
+        self.report(&keeper, cleared.is_ok(), peers);
+        cleared?;
+        peers.all_gather(Vec::new())?;
+
+        // Links come last, so that nothing is written through one.
+        let (links, others): (Vec<_>, Vec<_>) =
+            self.decision.changes.iter().partition(|change| matches!(change.wanted, State::Symlink(_)));
+        for change in others.into_iter().chain(links) {
+            peers.progress(0);
+            change.put_back(&source).with_context(|| format!("cannot {change}"))?;
+        }
+        peers.all_gather(Vec::new())?;
+
+        self.decision.left_to_others.iter().try_for_each(|(path, length)| confirm(path, *length))?;
+        let _ = self.unlinked.set(private::substitute(&self.record, &self.decision, images, label, &source)?);
+        Ok(())
     }
+
+    fn report(&self, keeper: &Keeper, goes_on: bool, peers: &dyn Peers) {
+        if goes_on {
+            let lines: Vec<_> =
+                self.decision.changes.iter().map(ToString::to_string).chain(self.describe_copies()).collect();
+            lines.iter().take(MAX_REPORTED).for_each(|line| peers.notice(line.clone()));
+            if lines.len() > MAX_REPORTED {
+                peers
+                    .notice(format!("{} more changes to files (--dry-run lists them all)", lines.len() - MAX_REPORTED));
+            }
+            self.decision.warnings.iter().for_each(|warning| peers.notice(warning.clone()));
+        }
+        for folder in keeper.used.iter().take(MAX_REPORTED) {
+            peers.notice(format!("what the rollback displaced is kept in {}", folder.display()));
+        }
+        if keeper.used.len() > MAX_REPORTED {
+            peers.notice(format!("and in {} more folders of that name", keeper.used.len() - MAX_REPORTED));
+        }
+    }
+
     /// After CRIU's restore, with the job still frozen.
-    pub fn finish(self, job: &ckpt_lib::freeze::Frozen) -> Result<()> {
-        unimplemented!()
+    pub fn finish(self, job: &Frozen) -> Result<()> {
+        self.record.segments.iter().try_for_each(|segment| segment.attach_all(job))
     }
+}
+
+/// Checks that another node's rollback shows here too. Opening the folder and the file also makes
+/// an NFS client drop what it has cached of them.
+fn confirm(path: &Path, length: u64) -> Result<()> {
+    let _ = std::fs::read_dir(path.parent().unwrap_or(path));
+    let found = contents::open(path).and_then(|file| file.metadata()).map(|status| status.len());
+    ensure!(
+        found.is_ok_and(|found| found == length),
+        "{} seemed to be shared between the hosts, but another host's rollback of it does not show here",
+        path.display()
+    );
+    Ok(())
 }
