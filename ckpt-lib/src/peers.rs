@@ -22,6 +22,11 @@ pub trait Peers: Sync {
 
     /// True once the round has been abandoned, so that a wait for another node can end early.
     fn called_off(&self) -> bool;
+
+    /// True for a node that the launcher has given up while the job goes on.
+    fn lost(&self, _node: NodeId) -> bool {
+        false
+    }
 }
 
 /// [`Peers::all_gather`] for values.

@@ -1,0 +1,101 @@
+//! Connecting existing sockets: to each other, and to a socket of ours.
+
+use super::{
+    mesh::{GLANCE, PATIENCE},
+    socket::{State, Tcp, stream_for, wait_for},
+};
+use nix::poll::PollFlags;
+use socket2::Socket;
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::{Duration, Instant},
+};
+
+/// A bound socket's address, held ready for a TCP simultaneous open.
+///
+/// Neither of two sockets that both exist already can come from `accept`, so each connects to the
+/// other. The earlier SYN must then be dropped and not refused. A listener on the same port does
+/// that with no privilege, if it demands a TTL that no packet has.
+pub struct Berth {
+    pub address: SocketAddr,
+    _guard: Socket,
+}
+
+impl Berth {
+    /// Binds `socket` to `ip`, unless the program gave it a port, which it keeps for good.
+    pub fn prepare(socket: &Socket, ip: IpAddr) -> io::Result<Self> {
+        socket.set_int(libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, 0)?;
+        // Sharing is allowed only after the bind, so that the port is one that nobody else has.
+        socket.set_reuse_address(false)?;
+        socket.set_reuse_port(false)?;
+        match socket.bind_to(SocketAddr::new(ip, 0)) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
+            result => result?,
+        }
+        socket.set_reuse_port(true)?;
+        let bound = socket.local()?;
+        if !bound.ip().is_unspecified() && bound.ip() != ip {
+            return Err(io::ErrorKind::AddrNotAvailable.into());
+        }
+        let (address, guard) = (SocketAddr::new(ip, bound.port()), stream_for(ip)?);
+        guard.set_reuse_port(true)?;
+        match ip {
+            IpAddr::V4(_) => guard.set_int(libc::SOL_IP, libc::IP_MINTTL, 255)?,
+            IpAddr::V6(_) => guard.set_int(libc::SOL_IPV6, libc::IPV6_MINHOPCOUNT, 255)?,
+        }
+        guard.bind_to(address)?;
+        guard.listen(1)?;
+        Ok(Self { address, _guard: guard })
+    }
+}
+
+/// Waits for a handshake to complete, unless `pointless` comes true first: then it gives false.
+pub fn await_connection(socket: &Socket, patience: Duration, pointless: impl Fn() -> bool) -> io::Result<bool> {
+    let start = Instant::now();
+    loop {
+        match socket.state()? {
+            State::Connecting | State::Closed if pointless() => return Ok(false),
+            State::Connecting if start.elapsed() > patience => return Err(io::ErrorKind::TimedOut.into()),
+            State::Connecting => drop(wait_for([(socket, PollFlags::POLLOUT)], Some(GLANCE))?),
+            State::Closed => return Err(socket.take_error()?.unwrap_or(io::ErrorKind::ConnectionReset.into())),
+            _ => return Ok(true),
+        }
+    }
+}
+
+/// Connects the job's `socket` to a new one of ours on this host, and gives ours.
+pub fn attach(socket: &Socket) -> io::Result<Socket> {
+    socket.disconnect()?;
+    let bound = socket.local()?.ip();
+    let ip = if !bound.is_unspecified() { bound } else { loopback_for(socket)? };
+    let listener = stream_for(ip)?;
+    listener.bind_to(SocketAddr::new(ip, 0))?;
+    listener.listen(libc::SOMAXCONN)?;
+    listener.set_read_timeout(Some(PATIENCE))?;
+    socket.start_connect(listener.local()?)?;
+    await_connection(socket, PATIENCE, || false)?;
+    loop {
+        let (ours, _) = listener.accept()?;
+        // Any user of the host could have connected too.
+        if ours.ends()?.map(|ends| ends.reversed()) == socket.ends()? {
+            return Ok(ours);
+        }
+    }
+}
+
+/// Puts a connection from a new socket of ours into the accept queue of `listener`, and gives ours.
+pub fn enqueue(listener: &Socket) -> io::Result<Socket> {
+    let mut address = listener.local()?;
+    if address.ip().is_unspecified() {
+        address.set_ip(loopback_for(listener)?);
+    }
+    let ours = stream_for(address.ip())?;
+    ours.start_connect(address)?;
+    await_connection(&ours, PATIENCE, || false)?;
+    Ok(ours)
+}
+
+fn loopback_for(socket: &Socket) -> io::Result<IpAddr> {
+    Ok(if socket.is_ipv6()? && socket.only_v6()? { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() })
+}

@@ -1,0 +1,234 @@
+//! Authenticated links between proxies, made on first use and kept.
+//!
+//! A link carries messages one way. One thread reads all that come in, whatever the rest of the
+//! proxy is doing, so a write never waits for the other node's turn.
+
+use super::{
+    layout::Layout,
+    message::{Message, Tag},
+    socket::{Input, Tcp, stream_for, wait_for},
+};
+use crate::{peers::Peers, secret::Secret};
+use anyhow::{Context, Result, anyhow, bail};
+use ckpt_link::{frame, message::NodeId};
+use crossbeam_channel::Sender;
+use nix::poll::PollFlags;
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, Socket, Type};
+use std::{
+    collections::{HashMap, VecDeque},
+    io::{self, Write},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr},
+    sync::{Arc, Condvar, Mutex, OnceLock},
+    thread,
+    time::{Duration, Instant},
+};
+
+/// How long another proxy may stay silent when it owes us something.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+/// How often a wait looks whether it has become pointless. What it waits for wakes it at once.
+pub const GLANCE: Duration = Duration::from_millis(50);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+/// Each takes a thread. Further callers wait in the listener's queue.
+const HANDSHAKES_AT_ONCE: usize = 32;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Letter {
+    pub from: NodeId,
+    #[serde(with = "serde_bytes")]
+    pub tag: Tag,
+    pub message: Message,
+}
+
+pub struct Mesh {
+    node: NodeId,
+    secret: Secret,
+    layout: OnceLock<Arc<Layout>>,
+    links: Mutex<HashMap<NodeId, Arc<Mutex<Option<Socket>>>>>,
+    inbox: Mutex<HashMap<NodeId, VecDeque<Letter>>>,
+    arrival: Condvar,
+    questions: Sender<Letter>,
+}
+
+impl Mesh {
+    /// Also gives the port. Questions go to `questions`, and all else to [`Self::receive`].
+    pub fn listen(node: NodeId, secret: Secret, questions: Sender<Letter>) -> Result<(Arc<Self>, u16)> {
+        let listener = listen_on(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| listen_on(Ipv4Addr::UNSPECIFIED.into()));
+        let listener = listener.context("cannot listen for the other proxies")?;
+        let port = listener.local()?.port();
+        let (layout, links, inbox, arrival) = Default::default();
+        let mesh = Arc::new(Self { node, secret, layout, links, inbox, arrival, questions });
+        let reader = Arc::clone(&mesh);
+        thread::Builder::new().name("mesh".into()).spawn(move || {
+            if let Err(error) = reader.serve(&listener) {
+                tracing::error!("no longer listening to the other proxies: {error}");
+            }
+        })?;
+        Ok((mesh, port))
+    }
+
+    pub fn introduce(&self, layout: Arc<Layout>) {
+        self.layout.get_or_init(|| layout);
+    }
+
+    pub fn send(&self, node: NodeId, tag: Tag, message: Message) -> Result<()> {
+        let letter = Letter { from: self.node, tag, message };
+        if node == self.node {
+            self.deliver(letter);
+            return Ok(());
+        }
+        let bytes = frame::encode(&letter)?;
+        let link = Arc::clone(self.links.lock().unwrap().entry(node).or_default());
+        let mut link = link.lock().unwrap();
+        // Nothing comes back on a link, so one that can be read from has been closed or reset.
+        let open = link.take().filter(|link| link.events(PollFlags::POLLIN).is_ok_and(|events| events.is_empty()));
+        let mut socket = open.map_or_else(|| self.dial(node), Ok)?;
+        socket.write_all(&bytes).with_context(|| format!("cannot write to the proxy of {}", self.describe(node)))?;
+        *link = Some(socket);
+        Ok(())
+    }
+
+    /// The next message of this round from `node`, or `None` if that node is lost.
+    /// A wait that is not `essential` ends when the round is called off.
+    pub fn receive(&self, node: NodeId, tag: Tag, essential: bool, peers: &dyn Peers) -> Result<Option<Message>> {
+        let start = Instant::now();
+        let mut inbox = self.inbox.lock().unwrap();
+        loop {
+            let queue = inbox.entry(node).or_default();
+            if let Some(position) = queue.iter().position(|letter| letter.tag == tag) {
+                // What came before it belongs to rounds that are over.
+                peers.progress(0);
+                return Ok(queue.drain(..=position).next_back().map(|letter| letter.message));
+            }
+            if peers.lost(node) {
+                return Ok(None);
+            }
+            if !essential && peers.called_off() {
+                bail!("called off while waiting for the proxy of {}", self.describe(node));
+            }
+            if start.elapsed() > PATIENCE {
+                bail!("the proxy of {} has not answered for {PATIENCE:?}", self.describe(node));
+            }
+            inbox = self.arrival.wait_timeout(inbox, GLANCE).unwrap().0;
+        }
+    }
+
+    pub fn describe(&self, node: NodeId) -> String {
+        self.layout.get().map_or(format!("node {node}"), |layout| layout.describe(node))
+    }
+
+    fn dial(&self, node: NodeId) -> Result<Socket> {
+        let contact = |node| self.layout.get().and_then(|layout| layout.contact(node));
+        let (own, other) = contact(self.node).zip(contact(node)).with_context(|| format!("node {node} is lost"))?;
+        let mut failures = Vec::new();
+        for address in other.addresses_from(own).into_iter().map(|ip| SocketAddr::new(ip, other.port)) {
+            match self.call(address) {
+                Ok(socket) => return Ok(socket),
+                Err(error) => failures.push(format!("{address}: {error}")),
+            }
+        }
+        let cause = if failures.is_empty() { "it has no address of its own".to_owned() } else { failures.join("; ") };
+        Err(anyhow!(
+            "cannot reach the proxy of {} ({cause}). Hosts must be able to connect to each other on any TCP port; \
+             -iface names the network to use",
+            self.describe(node)
+        ))
+    }
+
+    fn call(&self, address: SocketAddr) -> io::Result<Socket> {
+        let mut socket = stream_for(address.ip())?;
+        socket.connect_timeout(&address.into(), CONNECT_TIMEOUT)?;
+        socket.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
+        socket.set_write_timeout(Some(PATIENCE))?;
+        // Keeps the link alive in firewalls through the hours between rounds.
+        socket.set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(120)))?;
+        self.secret.greet(&mut socket)?;
+        Ok(socket)
+    }
+
+    fn deliver(&self, letter: Letter) {
+        if matches!(letter.message, Message::Ask(_)) {
+            self.questions.send(letter).ok();
+        } else {
+            self.inbox.lock().unwrap().entry(letter.from).or_default().push_back(letter);
+            self.arrival.notify_all();
+        }
+    }
+
+    fn serve(&self, listener: &Socket) -> io::Result<()> {
+        let (bell, button) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
+        let (done, handshakes) = crossbeam_channel::unbounded();
+        let mut links: Vec<(Socket, Vec<u8>)> = Vec::new();
+        let mut greeting = 0;
+        thread::scope(|scope| {
+            loop {
+                let callers = if greeting < HANDSHAKES_AT_ONCE { PollFlags::POLLIN } else { PollFlags::empty() };
+                let readers = links.iter().map(|(link, _)| link).chain([&bell]).map(|link| (link, PollFlags::POLLIN));
+                let mut ready = wait_for(readers.chain([(listener, callers)]), None)?.into_iter();
+                links.retain_mut(|(link, buffer)| ready.next() != Some(true) || self.read(link, buffer));
+                if ready.next() == Some(true) {
+                    bell.read_some(&mut Vec::new(), HANDSHAKES_AT_ONCE, 0);
+                }
+                for admitted in handshakes.try_iter() {
+                    greeting -= 1;
+                    links.extend(Option::map(admitted, |link| (link, Vec::new())));
+                }
+                if ready.next() != Some(true) {
+                    continue;
+                }
+                let Ok((caller, _)) = listener.accept() else {
+                    // Out of descriptors, most likely: the caller stays in the queue.
+                    wait_for([(&bell, PollFlags::POLLIN)], Some(GLANCE))?;
+                    continue;
+                };
+                let admit = thread::Builder::new().spawn_scoped(scope, || {
+                    done.send(self.admit(caller).ok()).ok();
+                    button.write_some(&[0]).ok();
+                });
+                greeting += usize::from(admit.is_ok());
+            }
+        })
+    }
+
+    fn admit(&self, mut caller: Socket) -> io::Result<Socket> {
+        caller.set_tcp_nodelay(true)?;
+        caller.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
+        self.secret.admit(&mut caller)?;
+        Ok(caller)
+    }
+
+    /// Delivers the whole letters that have come. False once the link has ended.
+    fn read(&self, link: &Socket, buffer: &mut Vec<u8>) -> bool {
+        if matches!(link.read_some(buffer, buffer.len().max(1 << 16), 0), Input::End | Input::Reset) {
+            return false;
+        }
+        let mut rest = buffer.as_slice();
+        while let Some((&header, body)) = rest.split_first_chunk() {
+            let Some((body, after)) = frame::body_length(header).ok().and_then(|n| body.split_at_checked(n)) else {
+                break;
+            };
+            let Ok(letter) = frame::from_bytes(body) else {
+                link.shutdown(Shutdown::Both).ok();
+                return false;
+            };
+            self.deliver(letter);
+            rest = after;
+        }
+        if rest.len() < buffer.len() {
+            *buffer = rest.to_vec();
+        }
+        true
+    }
+}
+
+fn listen_on(any: IpAddr) -> io::Result<Socket> {
+    let listener = stream_for(any)?;
+    if any.is_ipv6() {
+        listener.set_only_v6(false)?;
+    }
+    listener.bind_to(SocketAddr::new(any, 0))?;
+    listener.listen(i32::MAX)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}

@@ -1,1 +1,0 @@
-//! Interposed calls on network.

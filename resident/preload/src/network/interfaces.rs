@@ -1,0 +1,166 @@
+//! The calls by which MPI libraries find the host's addresses and routes.
+//!
+//! After a move they report the known addresses, on the new host's interfaces. An address that
+//! stands for no known one is left out, since it might mean another node to the rest of the job.
+
+use super::{Links, Raw, fail};
+use ckpt_link::addresses::{Key, Table};
+use libc::{c_int, c_ulong, c_void, ifaddrs, ifconf, ifreq, sockaddr, sockaddr_in, sockaddr_in6};
+use std::{
+    ffi::CStr,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+};
+
+/// Rewrites an interface's address and netmask in place. False if the address is to be left out.
+///
+/// # Safety
+/// Each pointer is null or points to a whole address of its family.
+unsafe fn disguise(address: *mut sockaddr, netmask: *mut sockaddr) -> bool {
+    // SAFETY: as the caller promises.
+    let length = match unsafe { address.as_ref() }.map(|address| c_int::from(address.sa_family)) {
+        Some(libc::AF_INET) => size_of::<sockaddr_in>(),
+        Some(libc::AF_INET6) => size_of::<sockaddr_in6>(),
+        _ => return true,
+    } as libc::socklen_t;
+    // SAFETY: that is the length for the family.
+    let raw = unsafe { Raw::copy_of(address, length) };
+    let Some(real) = raw.get().map(|address| address.ip()) else { return true };
+    let Some((known, prefix)) = Links.interface(real).filter(|(known, _)| known.is_ipv6() == real.is_ipv6()) else {
+        return real.is_loopback() || matches!(real, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    };
+    let bits = !u128::MAX.checked_shr(prefix.into()).unwrap_or(0);
+    let mask = if known.is_ipv6() { Ipv6Addr::from(bits).into() } else { Ipv4Addr::from((bits >> 96) as u32).into() };
+    for (place, ip) in [(address, known), (netmask, mask)].into_iter().filter(|(place, _)| !place.is_null()) {
+        // SAFETY: both places hold an address of this family.
+        unsafe { raw.with(SocketAddr::new(ip, 0)).copy_out(place, length, &mut 0) };
+    }
+    true
+}
+
+fn has_moved() -> bool {
+    Links::read(Key::Moved, &mut [0]).is_some()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn getifaddrs(list: *mut *mut ifaddrs) -> c_int {
+    loop {
+        let generation = Links::generation();
+        // SAFETY: the caller's own argument.
+        let result = unsafe { next!(getifaddrs: fn(*mut *mut ifaddrs) -> c_int)(list) };
+        if result != 0 {
+            return result;
+        }
+        // SAFETY: the call has succeeded, so this is a well-formed list. Its first entry, which
+        // `freeifaddrs` needs, describes a link and has no internet address.
+        unsafe {
+            let mut entry = if has_moved() { (*list).as_mut() } else { None };
+            while let Some(previous) = entry {
+                while let Some(next) =
+                    previous.ifa_next.as_mut().filter(|next| !disguise(next.ifa_addr, next.ifa_netmask))
+                {
+                    previous.ifa_next = next.ifa_next;
+                }
+                entry = previous.ifa_next.as_mut();
+            }
+        }
+        if Links::generation() == generation {
+            return 0;
+        }
+        // SAFETY: the list came from the real function.
+        unsafe { libc::freeifaddrs(*list) };
+    }
+}
+
+/// The real function is variadic; on x86-64 its one further argument arrives like a named one.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    // SAFETY: the caller's descriptor, and an argument that suits the request.
+    let call = |request, argument: *mut c_void| unsafe {
+        next!(ioctl: fn(c_int, c_ulong, ...) -> c_int)(fd, request, argument)
+    };
+    match request {
+        _ if argument.is_null() => call(request, argument),
+        libc::SIOCGIFADDR | libc::SIOCGIFNETMASK => Links::steadily(|| {
+            let result = call(request, argument);
+            if result != 0 || !has_moved() {
+                return result;
+            }
+            // SAFETY: both requests fill an `ifreq` with an IPv4 address.
+            let shown = unsafe {
+                let asked = argument.cast::<ifreq>();
+                let (mut copy, given) = (asked.read_unaligned(), &raw mut (*asked).ifr_ifru.ifru_addr);
+                if request == libc::SIOCGIFADDR {
+                    disguise(given, std::ptr::null_mut())
+                } else {
+                    call(libc::SIOCGIFADDR, (&raw mut copy).cast()) != 0
+                        || disguise(&raw mut copy.ifr_ifru.ifru_addr, given)
+                }
+            };
+            if shown { 0 } else { fail(libc::EADDRNOTAVAIL) }
+        }),
+        libc::SIOCGIFCONF => {
+            let list = argument.cast::<ifconf>();
+            // SAFETY: this request takes an `ifconf`.
+            let asked = unsafe { list.read() };
+            Links::steadily(|| {
+                // SAFETY: as above.
+                unsafe { list.write(asked) };
+                let result = call(request, argument);
+                if result == 0 && has_moved() {
+                    // SAFETY: the kernel has filled it in.
+                    unsafe { disguise_list(&mut *list) };
+                }
+                result
+            })
+        }
+        _ => call(request, argument),
+    }
+}
+
+/// # Safety
+/// `list` is as `SIOCGIFCONF` left it.
+unsafe fn disguise_list(list: &mut ifconf) {
+    // SAFETY: both members of the union are this pointer.
+    let entries = unsafe { list.ifc_ifcu.ifcu_req };
+    if entries.is_null() {
+        return;
+    }
+    let mut kept = 0;
+    for index in 0..list.ifc_len as usize / size_of::<ifreq>() {
+        // SAFETY: the kernel has written that many entries, each with an IPv4 address.
+        unsafe {
+            let mut entry = entries.add(index).read_unaligned();
+            if disguise(&raw mut entry.ifr_ifru.ifru_addr, std::ptr::null_mut()) {
+                entries.add(kept).write_unaligned(entry);
+                kept += 1;
+            }
+        }
+    }
+    list.ifc_len = (kept * size_of::<ifreq>()) as c_int;
+}
+
+/// UCX gives up on a peer if the kernel has no route to it, as it need not have to a known address.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucs_netlink_is_best_route(interface: c_int, peer: *const sockaddr) -> c_int {
+    route_exists(c"ucs_netlink_is_best_route", interface, peer, std::ptr::null_mut())
+}
+
+/// What UCX asked before 1.22. The releases that have a third parameter take a pointer there.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucs_netlink_route_exists(interface: c_int, peer: *const sockaddr, more: *mut c_void) -> c_int {
+    route_exists(c"ucs_netlink_route_exists", interface, peer, more)
+}
+
+fn route_exists(name: &CStr, interface: c_int, peer: *const sockaddr, more: *mut c_void) -> c_int {
+    type Check = unsafe extern "C" fn(c_int, *const sockaddr, *mut c_void) -> c_int;
+    // SAFETY: the names end in a NUL, and the symbol is such a function or null. By the library's
+    // name too, because RTLD_NEXT does not see what Python, for one, has loaded privately.
+    let real = unsafe {
+        let library = libc::dlopen(c"libucs.so.0".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        let symbol = libc::dlsym(if library.is_null() { libc::RTLD_NEXT } else { library }, name.as_ptr());
+        std::mem::transmute::<*mut c_void, Option<Check>>(symbol)
+    };
+    // SAFETY: the caller's own arguments.
+    let found = real.filter(|_| !has_moved()).map_or(1, |real| unsafe { real(interface, peer, more) });
+    if has_moved() { 1 } else { found }
+}
