@@ -6,7 +6,7 @@
 mod tests;
 
 use anyhow::{Context, Result, bail, ensure};
-use ckpt_link::message::{HubReply, HubRequest, NodeId, Rank, Ticket, World};
+use ckpt_link::message::{HubReply, HubRequest, Mpi, NodeId, Rank, Ticket, World};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use std::collections::BTreeSet;
@@ -23,6 +23,8 @@ pub struct Hub {
     nodes: Vec<NodeId>,
     survive_deaths: bool,
     joined: BTreeSet<Rank>,
+    /// The library of those that have joined.
+    mpi: Mpi,
     ended: BTreeSet<Rank>,
     lost_nodes: BTreeSet<NodeId>,
     in_barrier: BTreeSet<Rank>,
@@ -39,6 +41,7 @@ pub struct Hub {
 /// A PMIx collective that some node has yet to enter.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Fence {
+    label: ByteBuf,
     /// No ranks means all.
     ranks: Vec<Rank>,
     entered: Vec<(NodeId, Ticket)>,
@@ -57,6 +60,7 @@ impl Hub {
             nodes: world.node_of_each_rank(),
             survive_deaths: world.survive_deaths,
             joined: BTreeSet::new(),
+            mpi: Mpi::Unknown,
             ended: BTreeSet::new(),
             lost_nodes: BTreeSet::new(),
             in_barrier: BTreeSet::new(),
@@ -72,8 +76,12 @@ impl Hub {
     pub fn handle(&mut self, from: NodeId, request: HubRequest) -> Result<Replies> {
         let answer = |ticket, value| Ok(vec![(vec![from], HubReply::Answer { ticket, value })]);
         match request {
-            HubRequest::Joined(rank) => {
+            HubRequest::Joined(rank, mpi) => {
                 self.node_of(rank)?;
+                if let Some(other) = self.joined.first().filter(|_| mpi != self.mpi) {
+                    bail!("of ranks {other} and {rank}, one uses MPICH and one Open MPI, which cannot form one job");
+                }
+                self.mpi = mpi;
                 self.joined.insert(rank);
                 self.check_that_all_can_join().map(|()| Vec::new())
             }
@@ -83,14 +91,18 @@ impl Hub {
                 self.puts.extend(puts);
                 self.finish_barrier()
             }
-            HubRequest::Fence { ticket, ranks, data } => {
+            HubRequest::Fence { ticket, label, ranks, data } => {
                 ranks.iter().try_for_each(|&rank| self.node_of(rank).map(drop))?;
-                match self.fences.iter_mut().find(|fence| fence.ranks == ranks && !fence.has(from)) {
+                match self
+                    .fences
+                    .iter_mut()
+                    .find(|fence| fence.ranks == ranks && fence.label == label && !fence.has(from))
+                {
                     Some(fence) => {
                         fence.entered.push((from, ticket));
                         fence.data.extend_from_slice(&data);
                     }
-                    None => self.fences.push(Fence { ranks, entered: vec![(from, ticket)], data }),
+                    None => self.fences.push(Fence { label, ranks, entered: vec![(from, ticket)], data }),
                 }
                 self.finish_fences()
             }

@@ -106,11 +106,12 @@ pub enum Up {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum HubRequest {
     /// The rank has greeted its process manager, so it will wait for all the others.
-    Joined(Rank),
+    Joined(Rank, Mpi),
     /// The rank is in a PMI barrier. `puts` are its node's since the last such request.
     Barrier { rank: Rank, puts: Vec<(ByteBuf, ByteBuf)> },
     /// This node's share of a PMIx collective among `ranks`, which ascend. No ranks means all.
-    Fence { ticket: Ticket, ranks: Vec<Rank>, data: ByteBuf },
+    /// Collectives with the same ranks and label are matched in order.
+    Fence { ticket: Ticket, label: ByteBuf, ranks: Vec<Rank>, data: ByteBuf },
     /// Asks for what a rank on another node has told its PMIx server.
     Fetch { ticket: Ticket, rank: Rank },
     /// Answers [`HubReply::Supply`].

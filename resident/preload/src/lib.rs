@@ -18,6 +18,8 @@ macro_rules! next {
     }};
 }
 
+mod api;
 mod files;
 mod network;
 mod next;
+mod signals;

@@ -52,5 +52,6 @@ fn ask_for_server() {
 /// Open MPI 5 has loaded its libpmix by now. Open MPI 4 loads it later, usually from its own folder.
 fn pmix_candidates() -> Vec<OsString> {
     let beside = loaded::paths(OPAL).into_iter().map(|path| path.with_file_name("libpmix.so.2"));
-    loaded::paths("libpmix").into_iter().chain(beside).map(Into::into).collect()
+    let found = loaded::paths("libpmix").into_iter().chain(beside).map(Into::into);
+    env::var_os(call::PMIX_VARIABLE).into_iter().chain(found).collect()
 }

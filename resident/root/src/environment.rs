@@ -7,7 +7,6 @@ use ckpt_link::{
 };
 use std::{
     collections::BTreeMap,
-    env,
     ffi::{OsStr, OsString},
     os::unix::ffi::OsStrExt,
     path::Path,
@@ -22,8 +21,14 @@ pub struct Environment(pub BTreeMap<OsString, OsString>);
 
 impl Environment {
     /// For the node's rank number `local`, which is `rank` of the world.
-    pub fn new(launch: &Launch, program: &Program, rank: Rank, local: usize) -> Self {
-        let given = env::vars_os().chain(program.env.iter().cloned());
+    pub fn new(
+        launch: &Launch,
+        inherited: &[(OsString, OsString)],
+        program: &Program,
+        rank: Rank,
+        local: usize,
+    ) -> Self {
+        let given = inherited.iter().chain(&program.env).cloned();
         let mut this = Self(given.filter(|(name, _)| !is_another_launchers(name)).collect());
         let (world, node) = (&launch.world, &launch.world.nodes[launch.node as usize]);
 

@@ -4,6 +4,7 @@
 //! server. Being inside the image, all that it knows comes back with the ranks at a restart. Its
 //! only tie to the outside is the link to the proxy, which is empty whenever an image is taken.
 
+mod action;
 mod calls;
 mod channel;
 mod environment;
@@ -13,6 +14,7 @@ mod link;
 mod node;
 mod output;
 mod pmi;
+mod pmix;
 mod rank;
 
 use ckpt_link::message::{FromRoot, ToRoot};

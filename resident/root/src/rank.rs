@@ -50,6 +50,8 @@ pub struct RankProcess {
     pub pmi: Option<Channel>,
     /// Another rank has died, and this one has not had its SIGUSR1 yet.
     pub owed_death_notice: bool,
+    /// One of its processes has initialised MPI, whether or not the library spoke to the job root.
+    pub ran_mpi: bool,
 }
 
 impl RankProcess {
@@ -92,6 +94,7 @@ impl RankProcess {
             input,
             pmi: Some(Channel::new(pmi)?),
             owed_death_notice: false,
+            ran_mpi: false,
         })
     }
 

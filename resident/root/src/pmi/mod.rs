@@ -7,7 +7,8 @@
 mod tests;
 pub mod wire;
 
-use ckpt_link::message::{HubRequest, MpiStage, Rank, Ticket, World};
+use crate::action::Action;
+use ckpt_link::message::{HubRequest, Mpi, MpiStage, Rank, Ticket, World};
 use serde_bytes::ByteBuf;
 use std::collections::{BTreeMap, BTreeSet};
 use wire::{KEY_BYTES, KVS_NAME_BYTES, LONGEST_LINE, VALUE_BYTES};
@@ -15,20 +16,6 @@ use wire::{KEY_BYTES, KVS_NAME_BYTES, LONGEST_LINE, VALUE_BYTES};
 /// The most that the key-value store may hold.
 const STORE_BYTES: usize = 256 << 20;
 const DEAD_KEY: &[u8] = b"PMI_dead_processes";
-
-/// What a PMI or PMIx server needs the job root to do.
-#[derive(Debug, PartialEq)]
-pub enum Action {
-    /// A line for the rank's PMI socket, without its newline.
-    Reply(Rank, Vec<u8>),
-    Hub(HubRequest),
-    Stage(Rank, MpiStage),
-    Abort(Rank, i32),
-    /// The rank called `MPI_Comm_spawn`, and is given an error.
-    RefusedSpawn(Rank),
-    /// The job cannot go on.
-    Fatal(String),
-}
 
 pub struct Server {
     kvs_name: String,
@@ -43,7 +30,7 @@ pub struct Server {
     /// The reply that each rank's question to the name service is due. A rank asks one at a time,
     /// so its number is the ticket.
     asking: BTreeMap<Rank, &'static str>,
-    /// Ranks in the middle of a spawn request, which takes many lines, and whether this part is its last.
+    /// Ranks in the middle of a spawn request, which takes many lines.
     spawning: BTreeMap<Rank, SpawnParts>,
 }
 
@@ -124,9 +111,11 @@ impl Server {
             }
             b"init" => {
                 let greeting = reply("response_to_init pmi_version=1 pmi_subversion=1 rc=0");
-                return Ok(vec![Action::Stage(rank, MpiStage::Initialized), greeting]);
+                return Ok(vec![Action::Stage(rank, MpiStage::Initialized, Mpi::Mpich), greeting]);
             }
-            b"finalize" => return Ok(vec![Action::Stage(rank, MpiStage::Finalized), reply("finalize_ack rc=0")]),
+            b"finalize" => {
+                return Ok(vec![Action::Stage(rank, MpiStage::Finalized, Mpi::Mpich), reply("finalize_ack rc=0")]);
+            }
             b"get_maxes" => reply(&format!(
                 "maxes kvsname_max={KVS_NAME_BYTES} keylen_max={KEY_BYTES} vallen_max={VALUE_BYTES} rc=0"
             )),

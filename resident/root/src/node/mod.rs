@@ -1,17 +1,19 @@
 //! The job root's main loop.
 
+mod managers;
+
 use crate::{
     calls::Calls,
     channel,
     environment::{self, Environment},
     family,
     link::Link,
-    pmi::{self, Action},
+    pmi, pmix,
     rank::{self, Life, RankProcess},
 };
 use ckpt_link::{
-    call::{Answer, Call, SIGTERM_STAND_IN},
-    message::{Down, Exit, FromRoot, HubReply, HubRequest, Launch, MpiStage, OUTPUT_WINDOW, Rank, Stream, ToRoot, Up},
+    call::{Answer, PMIX_VARIABLE, SIGTERM_STAND_IN},
+    message::{Down, Exit, FromRoot, Launch, Mpi, MpiStage, OUTPUT_WINDOW, Rank, Stream, ToRoot, Up},
 };
 use nix::{
     poll::{PollFd, PollFlags},
@@ -39,6 +41,10 @@ pub struct Node {
     calls: Calls,
     ranks: Vec<RankProcess>,
     pmi: pmi::Server,
+    /// Started for the first rank that uses Open MPI.
+    pmix: Option<pmix::Server>,
+    /// Ranks whose PMIx data other nodes have asked for, perhaps before there is a server.
+    wanted_data: Vec<Rank>,
     /// Bytes of output that the launcher has not acknowledged.
     in_flight: u64,
     /// The rank whose output is read first. It moves on, so that a talkative one cannot fill every window.
@@ -49,7 +55,18 @@ impl Node {
     pub fn new(launch: Launch, link: Link, exits: SignalFd) -> io::Result<Self> {
         let calls = Calls::listen(Path::new(&launch.scratch))?;
         let pmi = pmi::Server::new(&launch.world);
-        Ok(Self { launch, link, exits, calls, ranks: Vec::new(), pmi, in_flight: 0, first_speaker: 0 })
+        Ok(Self {
+            launch,
+            link,
+            exits,
+            calls,
+            ranks: Vec::new(),
+            pmi,
+            pmix: None,
+            wanted_data: Vec::new(),
+            in_flight: 0,
+            first_speaker: 0,
+        })
     }
 
     /// Starts the ranks, and serves them until the link closes.
@@ -57,6 +74,15 @@ impl Node {
         if let Err(error) = self.start_ranks() {
             self.link.tell(Up::Fatal(error.to_string()));
         }
+        let outcome = self.serve();
+        if !self.launch.sandboxed {
+            family::end_all();
+            self.pmix.into_iter().for_each(pmix::Server::stop);
+        }
+        outcome
+    }
+
+    fn serve(&mut self) -> io::Result<()> {
         loop {
             self.link.flush()?;
             self.wait()?;
@@ -66,7 +92,7 @@ impl Node {
             }
             // Reaping comes first, so that all that a dead rank said is heard before its end is reported.
             self.reap()?;
-            self.serve_pmi();
+            self.serve_managers();
             self.carry_streams();
             self.report_exits();
             self.ranks.iter_mut().for_each(RankProcess::deliver_death_notice);
@@ -79,10 +105,17 @@ impl Node {
         let needed = 256 + 8 * layout.ranks.len() as u64;
         setrlimit(Resource::RLIMIT_NOFILE, needed.clamp(file_limit.0, file_limit.1), file_limit.1)?;
         rank::reserve_pmi_descriptor()?;
+        // Taken first, as starting libpmix changes the job root's own variables.
+        let inherited: Vec<_> = std::env::vars_os().collect();
         for (local, &rank) in layout.ranks.iter().enumerate() {
             let (_, program) =
                 self.launch.world.program_of(rank).ok_or_else(|| io::Error::other("a rank has no program"))?;
-            let environment = Environment::new(&self.launch, program, rank, local);
+            let mut environment = Environment::new(&self.launch, &inherited, program, rank, local);
+            if self.launch.world.mpi == Mpi::OpenMpi {
+                let libraries = Vec::from_iter(environment.get(PMIX_VARIABLE).map(Into::into));
+                let variables = managers::pmix_environment(&mut self.pmix, &self.launch, rank, &libraries);
+                environment.0.extend(variables.map_err(io::Error::other)?);
+            }
             let process =
                 RankProcess::start(&self.launch, program, local, &environment, file_limit).map_err(|error| {
                     let name = program.argv.first().map(|name| name.to_string_lossy()).unwrap_or_default();
@@ -96,7 +129,8 @@ impl Node {
     fn wait(&self) -> io::Result<()> {
         let mut wakers: Vec<_> = self.link.wakers().chain(self.calls.wakers()).collect();
         wakers.push(PollFd::new(self.exits.as_fd(), PollFlags::POLLIN));
-        let mut on_the_clock = false;
+        wakers.extend(self.pmix.as_ref().map(pmix::Server::waker));
+        let mut on_the_clock = self.pmix.as_ref().is_some_and(pmix::Server::is_on_the_clock);
         for process in &self.ranks {
             wakers.extend(process.pmi.as_ref().map(|pmi| pmi.writable().unwrap_or(pmi.readable())));
             wakers.extend(process.input.waker());
@@ -158,78 +192,6 @@ impl Node {
         Ok(())
     }
 
-    fn hear_hub(&mut self, reply: HubReply) {
-        let actions = match reply {
-            HubReply::BarrierOver { puts } => self.pmi.barrier_over(puts),
-            HubReply::Answer { ticket, value } => {
-                self.pmi.answer(ticket, value.as_ref().map(|value| &value[..])).into_iter().collect()
-            }
-            HubReply::Died(rank) => {
-                self.pmi.note_death(rank);
-                self.ranks.iter_mut().for_each(|process| process.owed_death_notice = true);
-                Vec::new()
-            }
-            HubReply::FenceOver { .. } | HubReply::Supply(_) => Vec::new(),
-        };
-        actions.into_iter().for_each(|action| self.act(action));
-    }
-
-    fn serve_calls(&mut self) {
-        self.calls.serve(|rank, call, caller| match call {
-            Call::Checkpoint => {
-                caller.wait_for_checkpoint();
-                self.link.tell(Up::CheckpointWanted);
-            }
-            Call::Hold => caller.hold(rank),
-            Call::OpenMpi { .. } => caller.answer(&Answer::Failed),
-            Call::RanMpi => caller.answer(&Answer::Done),
-        });
-    }
-
-    fn serve_pmi(&mut self) {
-        let mut actions = Vec::new();
-        for process in &mut self.ranks {
-            let Some(socket) = &mut process.pmi else { continue };
-            // A rank that does not read its replies is not listened to, which bounds what is kept for it.
-            let _ = socket.flush();
-            let closed = (socket.unsent() == 0 || process.life != Life::Running) && socket.receive().is_err();
-            while let Some(line) = pmi::wire::take_line(&mut socket.received) {
-                actions.extend(self.pmi.handle_line(process.rank, &line));
-            }
-            if closed {
-                process.pmi = None;
-            }
-        }
-        actions.into_iter().for_each(|action| self.act(action));
-    }
-
-    fn act(&mut self, action: Action) {
-        match action {
-            Action::Reply(rank, line) => {
-                if let Some(socket) = self.process(rank).and_then(|process| process.pmi.as_mut()) {
-                    socket.queue(&line);
-                    socket.queue(b"\n");
-                }
-            }
-            Action::Hub(request) => self.link.ask_hub(request),
-            Action::Stage(rank, stage) => {
-                let before = self.process(rank).map(|process| std::mem::replace(&mut process.stage, stage));
-                if before == Some(MpiStage::NotStarted) {
-                    self.link.ask_hub(HubRequest::Joined(rank));
-                }
-            }
-            Action::Abort(rank, code) => {
-                self.drain_output(rank);
-                self.link.tell(Up::Abort { rank, code });
-            }
-            Action::RefusedSpawn(rank) => self.link.tell(Up::Notice(format!(
-                "rank {rank} called MPI_Comm_spawn, which ckpt does not support, and was given an error. \
-                 Start all the programs at once instead, joined by ':'"
-            ))),
-            Action::Fatal(cause) => self.link.tell(Up::Fatal(cause)),
-        }
-    }
-
     fn process(&mut self, rank: Rank) -> Option<&mut RankProcess> {
         self.ranks.iter_mut().find(|process| process.rank == rank)
     }
@@ -274,7 +236,9 @@ impl Node {
 
     fn report_exits(&mut self) {
         for index in 0..self.ranks.len() {
-            let RankProcess { rank, life: Life::Ended(exit, when), stage, ref outputs, .. } = self.ranks[index] else {
+            let RankProcess { rank, life: Life::Ended(exit, when), stage, ran_mpi, ref outputs, .. } =
+                self.ranks[index]
+            else {
                 continue;
             };
             let succeeded = exit == Exit::Code(0) && stage != MpiStage::Initialized;
@@ -283,6 +247,12 @@ impl Node {
             }
             self.drain_output(rank);
             self.ranks[index].life = Life::Reported;
+            if ran_mpi && succeeded && stage == MpiStage::NotStarted && self.launch.world.size() > 1 {
+                self.link.tell(Up::Fatal(format!(
+                    "rank {rank} ran as an MPI job of its own, without the other ranks, so its results are not to be trusted. \
+                     Its library speaks neither PMI-1 nor PMIx, or a wrapper has removed their variables"
+                )));
+            }
             self.link.tell(Up::Exited { rank, exit, mpi: stage });
         }
     }
