@@ -97,7 +97,7 @@ impl Node {
     /// `ranks` gives the ranks' pids.
     pub fn freeze(&mut self, ranks: Vec<(Rank, i32)>, peers: &dyn Peers) -> Result<()> {
         let since = Instant::now();
-        let (job, _) = self.round.frozen.insert((self.freezer.freeze(ranks)?, since));
+        let (job, _) = self.round.frozen.insert((self.freezer.freeze(ranks, peers)?, since));
         tracing::debug!("parked after {:?}", since.elapsed());
         self.files.settle(job, peers)
     }

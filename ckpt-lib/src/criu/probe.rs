@@ -64,7 +64,7 @@ impl Criu {
         self.expect_echo(&mut input, &mut output)?;
 
         let dump = self.prepare_dump(pid, &images, &time, peers)?;
-        let frozen = Freezer::new(pid, self.stall_timeout).freeze(Vec::new())?;
+        let frozen = Freezer::new(pid, self.stall_timeout).freeze(Vec::new(), peers)?;
         dump.run(&[], peers)?;
         drop(reaper);
 

@@ -5,6 +5,7 @@
 //! frequent checkpoints would keep a long sleep from ever ending: we count its time ourselves.
 
 use super::tracee::{Patience, Registers, Tracee};
+use socket2::Socket;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 
 const EINTR: i64 = -(libc::EINTR as i64);
 /// The kernel starts the call again unless a signal handler runs, which rightly gives EINTR.
-const ERESTARTNOHAND: i64 = -514;
+pub const ERESTARTNOHAND: i64 = -514;
 const ERESTART_RESTARTBLOCK: i64 = -516;
 /// Set in the number of a call that we start again. The kernel ignores it and a new call overwrites it,
 /// so a thread that still shows it has been in that one call ever since.
@@ -31,8 +32,8 @@ static CAN_MARK_CALLS: LazyLock<bool> = LazyLock::new(|| {
 pub struct Sleepers(HashMap<i32, Instant>);
 
 impl Sleepers {
-    /// The registers with which `thread` should go on. `earlier` is what the round before saw.
-    pub fn mend(&mut self, earlier: &Self, thread: Tracee) -> nix::Result<Registers> {
+    /// The registers with which `thread` of `pid` should go on. `earlier` is what the round before saw.
+    pub fn mend(&mut self, earlier: &Self, pid: i32, thread: Tracee) -> nix::Result<Registers> {
         let mut registers = thread.registers()?;
         if (registers.orig_rax as i64) < 0 {
             leave_restartable_sequence(thread, &mut registers);
@@ -49,7 +50,7 @@ impl Sleepers {
             call = original_call(thread, &registers).unwrap_or(call);
         }
         (registers.orig_rax, registers.rax) = (call as u64, ERESTARTNOHAND as u64);
-        if let Some((timeout, result)) = relative_timeout(thread, call, &registers).filter(|_| *CAN_MARK_CALLS) {
+        if let Some((timeout, result)) = relative_timeout(pid, thread, call, &registers).filter(|_| *CAN_MARK_CALLS) {
             let since = earlier.0.get(&thread.0).filter(|_| same_call).copied().unwrap_or_else(Instant::now);
             if since.elapsed() >= timeout {
                 registers.rax = result as u64;
@@ -63,13 +64,17 @@ impl Sleepers {
 }
 
 /// The timeout of a call that does not count it down itself, and the call's result when it expires.
-fn relative_timeout(thread: Tracee, call: i64, registers: &Registers) -> Option<(Duration, i64)> {
+fn relative_timeout(pid: i32, thread: Tracee, call: i64, registers: &Registers) -> Option<(Duration, i64)> {
     let milliseconds = |value: u64| u64::try_from(value as i32).ok().map(Duration::from_millis);
     let timespec = |address: u64| {
         let (seconds, nanos) = (thread.read_word(address).ok()?, thread.read_word(address + 8).ok()?);
         Duration::from_secs(seconds).checked_add(Duration::from_nanos(nanos))
     };
     let &Registers { rdi, rsi, rdx, r10, .. } = registers;
+    let socket = |timeout: fn(&Socket) -> std::io::Result<Option<Duration>>| {
+        let socket = Socket::from(crate::process::borrow_fd(pid, rdi as i32).ok()?);
+        Some((timeout(&socket).ok()??, (-libc::EAGAIN).into()))
+    };
     let wall_clock = [libc::CLOCK_REALTIME, libc::CLOCK_MONOTONIC, libc::CLOCK_BOOTTIME].contains(&(rdi as i32));
     Some(match call {
         libc::SYS_poll => (milliseconds(rdx)?, 0),
@@ -80,6 +85,13 @@ fn relative_timeout(thread: Tracee, call: i64, registers: &Registers) -> Option<
         libc::SYS_futex if futex_operation(rsi) == libc::FUTEX_WAIT => (timespec(r10)?, (-libc::ETIMEDOUT).into()),
         libc::SYS_rt_sigtimedwait => (timespec(rdx)?, (-libc::EAGAIN).into()),
         libc::SYS_semtimedop => (timespec(r10)?, (-libc::EAGAIN).into()),
+        libc::SYS_read
+        | libc::SYS_readv
+        | libc::SYS_recvfrom
+        | libc::SYS_recvmsg
+        | libc::SYS_accept
+        | libc::SYS_accept4 => socket(Socket::read_timeout)?,
+        libc::SYS_write | libc::SYS_writev | libc::SYS_sendto | libc::SYS_sendmsg => socket(Socket::write_timeout)?,
         _ => return None,
     })
 }

@@ -8,13 +8,15 @@
 mod interrupted;
 mod stop;
 mod tracee;
+mod transfer;
 
-use crate::{parallel::on_own_thread, process};
+use crate::{parallel::on_own_thread, peers::Peers, process};
 use anyhow::{Context, Result, anyhow, bail};
 use ckpt_link::message::Rank;
 use interrupted::Sleepers;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 use stop::{Hold, Stopped};
@@ -29,6 +31,8 @@ pub struct Freezer {
     root: i32,
     stall_timeout: Duration,
     sleepers: Sleepers,
+    /// By pid, where `transfer` has put its instructions.
+    finishers: HashMap<i32, u64>,
 }
 
 /// Every thread of the job, parked in `pause` with all signals blocked. Nobody traces them.
@@ -58,11 +62,11 @@ struct ParkedThread {
 
 impl Freezer {
     pub fn new(root: i32, stall_timeout: Duration) -> Self {
-        Self { root, stall_timeout, sleepers: Sleepers::default() }
+        Self { root, stall_timeout, sleepers: Sleepers::default(), finishers: HashMap::new() }
     }
 
     /// `ranks` gives the ranks' pids. On failure the job runs on.
-    pub fn freeze(&mut self, ranks: Vec<(Rank, i32)>) -> Result<Frozen> {
+    pub fn freeze(&mut self, ranks: Vec<(Rank, i32)>, peers: &dyn Peers) -> Result<Frozen> {
         let mut frozen = Frozen { processes: Vec::new(), ranks, stall_timeout: self.stall_timeout };
         let earlier = std::mem::take(&mut self.sleepers);
         on_own_thread(|| {
@@ -81,7 +85,10 @@ impl Freezer {
                 for &thread in &hold.stopped {
                     let _ = match frozen.threads().find(|parked| parked.tid == thread.0) {
                         Some(parked) => parked.unpark(),
-                        None => self.sleepers.mend(&earlier, thread).and_then(|mended| thread.set_registers(mended)),
+                        None => self
+                            .sleepers
+                            .mend(&earlier, thread.0, thread)
+                            .and_then(|mended| thread.set_registers(mended)),
                     };
                 }
             }
@@ -90,7 +97,25 @@ impl Freezer {
             }
             parked.map_err(|(pid, cause)| cause.context(format!("cannot freeze {}", frozen.describe(pid))))
         })?;
+        self.finish_transfers(&mut frozen, peers);
         Ok(frozen)
+    }
+
+    fn finish_transfers(&mut self, frozen: &mut Frozen, peers: &dyn Peers) {
+        let job = frozen.clone();
+        let earlier = std::mem::take(&mut self.finishers);
+        for ParkedProcess { pid, threads, .. } in &mut frozen.processes {
+            let finisher = self.finishers.entry(*pid).or_insert(earlier.get(pid).copied().unwrap_or(0));
+            for thread in threads {
+                match transfer::finish(&job, *pid, &from_words(thread.registers), finisher) {
+                    Ok(Some(registers)) => thread.registers = to_words(registers),
+                    Ok(None) => {}
+                    Err(cause) => {
+                        peers.notice(format!("a read or write of {} returns short: {cause:#}", job.describe(*pid)))
+                    }
+                }
+            }
+        }
     }
 
     fn park(
@@ -108,10 +133,8 @@ impl Freezer {
         for thread in threads {
             let blocked_signals = thread.blocked_signals()?;
             let left_vdso = interrupted::leave_vdso(thread, &vdso, patience);
-            let registers = self.sleepers.mend(earlier, thread)?;
-            // SAFETY: the struct is that many `u64`s.
-            let words = unsafe { std::mem::transmute::<Registers, [u64; REGISTER_COUNT]>(registers) };
-            parked.push(ParkedThread { tid: thread.0, registers: words, blocked_signals });
+            let registers = self.sleepers.mend(earlier, pid, thread)?;
+            parked.push(ParkedThread { tid: thread.0, registers: to_words(registers), blocked_signals });
             left_vdso.context("it does not get out of the vDSO")?;
             thread.block_signals(u64::MAX)?;
             thread.set_registers(calling(registers, spot, libc::SYS_pause))?;
@@ -207,11 +230,19 @@ impl Frozen {
 
 impl ParkedThread {
     fn unpark(&self) -> nix::Result<()> {
-        // SAFETY: the struct is that many `u64`s.
-        let registers = unsafe { std::mem::transmute::<[u64; REGISTER_COUNT], Registers>(self.registers) };
-        Tracee(self.tid).set_registers(registers)?;
+        Tracee(self.tid).set_registers(from_words(self.registers))?;
         Tracee(self.tid).block_signals(self.blocked_signals)
     }
+}
+
+fn to_words(registers: Registers) -> [u64; REGISTER_COUNT] {
+    // SAFETY: the struct is that many `u64`s.
+    unsafe { std::mem::transmute(registers) }
+}
+
+fn from_words(words: [u64; REGISTER_COUNT]) -> Registers {
+    // SAFETY: the struct is that many `u64`s.
+    unsafe { std::mem::transmute(words) }
 }
 
 /// `registers`, about to make the system call `number` from the instruction at `spot`.

@@ -1,0 +1,51 @@
+/* The benchmark's job: field MIB RANK rewrites its share of a smooth, noisy field of doubles for ever.
+ * With 0 MiB it only watches the clock, beside a program that cannot.
+ *
+ * Whenever the link "epoch" changes it points the link "gap.RANK" at "EPOCH SECONDS", the longest gap
+ * between its clock reads in the epoch that has ended. "swept.RANK" names the last epoch in which it
+ * has rewritten everything. */
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "gate.h"
+
+enum { BLOCK = 1 << 14 };
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+static void post(const char *name, long rank, const char *text) {
+    char path[64];
+    snprintf(path, sizeof path, "%s.%ld", name, rank);
+    unlink(path);
+    if (symlink(text, path) != 0) exit(1);
+}
+
+int main(int count, char **arguments) {
+    long blocks = atol(arguments[1]) * (1 << 20) / sizeof(double) / BLOCK;
+    long rank = atol(count > 2 ? arguments[2] : getenv("PMI_RANK"));
+    double *field = malloc(blocks * BLOCK * sizeof(double)), last = now(), gap = 0;
+    uint64_t noise = mix(rank + 1);
+    char epoch[32] = "", report[64];
+    for (long turn = 0, epoch_began = 0;; turn++) {
+        for (long i = blocks ? turn % blocks * BLOCK : 0, end = blocks ? i + BLOCK : 0; i < end; i++) {
+            field[i] = 300 + 50 * sin((rank * blocks * BLOCK + i) / 1e5) + (mix(noise++) >> 11) * 0x1p-53 * 0.001;
+        }
+        __asm__ volatile("" : : "r"(field) : "memory");
+        if (!blocks) nap(1000);
+        double time = now();
+        gap = fmax(gap, time - last), last = time;
+
+        char current[32] = "";
+        if (readlink("epoch", current, sizeof current - 1) > 0 && strcmp(current, epoch) != 0) {
+            snprintf(report, sizeof report, "%s %f", strcpy(epoch, current), gap);
+            post("gap", rank, report);
+            gap = 0, epoch_began = turn;
+        }
+        if (turn - epoch_began == blocks && epoch[0]) post("swept", rank, epoch);
+    }
+}

@@ -1,0 +1,49 @@
+//! `ckpt` against Hydra, with no checkpoint taken.
+
+use crate::table::{Table, time};
+use ckpt_tests::{Cluster, Mpi, program};
+
+/// Given to both launchers, so that the transports are the same.
+const TRANSPORTS: &str = "-genv MPIR_CVAR_CH4_NETMOD ofi -genv FI_PROVIDER tcp";
+
+fn launchers() -> [String; 2] {
+    ["ckpt run".to_owned(), Mpi::Mpich5.tool("mpiexec")].map(|launcher| format!("{launcher} {TRANSPORTS}"))
+}
+
+pub fn compare_messages(pairs: usize) -> Table {
+    let (cluster, app, mut table) = (Cluster::new(2), program("pingpong", Mpi::Mpich5), Table::default());
+    for _ in 0..pairs {
+        for (place, hosts) in [("one host", "node1:2"), ("two hosts", "node1,node2")] {
+            let [ours, hydra] = launchers().map(|launcher| {
+                let outcome = cluster.run(&format!("{launcher} -hosts {hosts} -n 2 {app}"));
+                outcome
+                    .assert_success()
+                    .stdout
+                    .split_whitespace()
+                    .map(|seconds| seconds.parse().expect("a number"))
+                    .collect::<Vec<f64>>()
+            });
+            let measures = [("8-byte round trip (us)", 1e6), ("4 MiB round trip (ms)", 1e3), ("run time (s)", 1.0)];
+            for (index, (measure, scale)) in measures.into_iter().enumerate() {
+                table.add(&format!("{place}: {measure}"), ours[index] * scale, hydra[index] * scale);
+            }
+        }
+    }
+    table
+}
+
+pub fn compare_launches(pairs: usize) -> Table {
+    let (cluster, mut table) = (Cluster::new(16), Table::default());
+    cluster.write("hosts", (1..=16).map(|node| format!("node{node}:4\n")).collect::<String>());
+    let mpi = format!("{} start-only", program("pingpong", Mpi::Mpich5));
+    for (measure, app) in [("64 ranks of true on 16 hosts (s)", "/bin/true"), ("64 MPI ranks on 16 hosts (s)", &mpi)] {
+        let run = |launcher: String| time(cluster.command(&format!("{launcher} -f hosts -n 64 {app}")).into_command());
+        // The first launch on a host proves its CRIU, once.
+        let _warm_up = launchers().map(run);
+        for _ in 0..pairs {
+            let [ours, hydra] = launchers().map(run);
+            table.add(measure, ours, hydra);
+        }
+    }
+    table
+}

@@ -1,0 +1,38 @@
+//! Runs `ckpt` and a baseline in turn on the same job, and prints the ratios. `docs/performance.md`
+//! has the method. It needs root, and an idle machine.
+
+mod checkpoint;
+mod launcher;
+mod table;
+
+use checkpoint::Workload;
+use std::process::ExitCode;
+
+const USAGE: &str =
+    "usage: benchmark [PAIRS] [field | streaming | field10 | streaming10 | lammps | messages | launch]...";
+
+fn main() -> ExitCode {
+    let mut names: Vec<String> = std::env::args().skip(1).collect();
+    let pairs = names.first().and_then(|word| word.parse().ok()).inspect(|_| drop(names.remove(0))).unwrap_or(5);
+    if names.is_empty() {
+        names = ["field", "streaming", "field10", "lammps", "messages", "launch"].map(String::from).into();
+    }
+    for name in names {
+        let field = |mib, options| checkpoint::compare(&Workload::Field { mib }, options, pairs);
+        let table = match name.as_str() {
+            "field" => field(1024, ""),
+            "streaming" => field(1024, "--ckpoint-buffer 0"),
+            "field10" => field(10 * 1024, ""),
+            "streaming10" => field(10 * 1024, "--ckpoint-buffer 0"),
+            "lammps" => checkpoint::compare(&Workload::Lammps, "", pairs),
+            "messages" => launcher::compare_messages(pairs),
+            "launch" => launcher::compare_launches(pairs),
+            _ => {
+                eprintln!("{USAGE}");
+                return ExitCode::FAILURE;
+            }
+        };
+        println!("\n{name}: medians of {pairs} pairs\n{table}");
+    }
+    ExitCode::SUCCESS
+}
