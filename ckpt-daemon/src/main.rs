@@ -12,6 +12,7 @@ mod launcher;
 mod logging;
 mod mpi;
 mod proxy;
+mod round;
 mod settings;
 mod text_file;
 

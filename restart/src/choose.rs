@@ -1,1 +1,72 @@
 //! Which checkpoint a restart uses.
+
+use anyhow::{Result, bail};
+use ckpt_storage::{Manifest, Store};
+
+/// The checkpoints that a restart may use, best first.
+#[derive(Debug)]
+pub struct Candidates {
+    /// Oldest first.
+    numbers: Vec<u64>,
+    /// The user named the checkpoint, so no other will do.
+    named: bool,
+    last_refusal: Option<String>,
+}
+
+impl Candidates {
+    /// Checkpoint `num` alone, or else all of them.
+    pub fn new(store: &Store, num: Option<u64>) -> Result<Self> {
+        let (numbers, prefix) = (store.numbers()?, store.location());
+        let (Some(oldest), Some(newest)) = (numbers.first(), numbers.last()) else {
+            bail!("{prefix} holds no checkpoint; no rank was started. Name another prefix with --ckpoint-prefix");
+        };
+        if let Some(num) = num.filter(|num| !numbers.contains(num)) {
+            bail!(
+                "{prefix} has no checkpoint {num} (its oldest is {oldest} and its newest {newest}); \
+                 no rank was started. `ckpt list` shows them all"
+            );
+        }
+        Ok(Self { numbers: num.map_or(numbers, |num| vec![num]), named: num.is_some(), last_refusal: None })
+    }
+
+    /// Leaves out what is newer than `num`: a job that was restarted from an old checkpoint rolls
+    /// back to that one, and not to those of the run that it replaced.
+    pub fn up_to(mut self, num: u64) -> Self {
+        self.numbers.retain(|&other| other <= num);
+        self
+    }
+
+    /// The best checkpoint left whose manifest is whole and passes `decode`. `warn` is told of
+    /// each that is passed over.
+    pub fn next<T>(
+        &mut self,
+        store: &Store,
+        decode: impl Fn(&Manifest) -> Result<T>,
+        warn: impl Fn(String),
+    ) -> Result<(Manifest, T)> {
+        while let Some(num) = self.numbers.pop() {
+            if let Some(refusal) = self.last_refusal.take() {
+                warn(format!("{refusal}; falling back to checkpoint {num}"));
+            }
+            match store.manifest(num) {
+                Ok(manifest) => match decode(&manifest) {
+                    Ok(decoded) => return Ok((manifest, decoded)),
+                    Err(error) => self.refuse(num, &format!("{error:#}")),
+                },
+                Err(error) if error.is_damage() => self.refuse(num, &error.to_string()),
+                // An unreachable store says nothing about the checkpoint, and an older one loses work.
+                Err(error) => return Err(error.into()),
+            }
+        }
+        let refusal = self.last_refusal.take().unwrap_or_else(|| "the job's checkpoints are gone".into());
+        if self.named {
+            bail!("{refusal}; no rank was started. Replace the file from a copy, or restart from another checkpoint");
+        }
+        bail!("{refusal}; no rank was started, and no older checkpoint is left. `ckpt verify` names all damage")
+    }
+
+    /// Notes that the checkpoint which [`Self::next`] returned has turned out to be damaged.
+    pub fn refuse(&mut self, num: u64, cause: &str) {
+        self.last_refusal = Some(format!("checkpoint {num} is damaged: {cause}"));
+    }
+}

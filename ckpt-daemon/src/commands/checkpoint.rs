@@ -1,6 +1,9 @@
 //! `ckpt checkpoint`.
 
 use super::Common;
+use crate::control::command::{self, Answer, Question};
+use anyhow::{Context, bail};
+use ckpt_storage::Store;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Args {
@@ -11,5 +14,15 @@ pub struct Args {
 
 /// Returns the exit status.
 pub fn run(common: &Common, args: &Args) -> anyhow::Result<u8> {
-    unimplemented!()
+    let holder = Store::open(&common.prefix, common.trust_owner)?.holder()?.with_context(|| {
+        format!("no job is running on {}; name the job's prefix with --ckpoint-prefix", common.prefix)
+    })?;
+    match command::ask(&holder, Question::Checkpoint { stop: args.stop })? {
+        Answer::Complete { num, .. } if common.json => println!("{}", serde_json::json!({ "num": num })),
+        Answer::Complete { .. } if common.quiet => {}
+        Answer::Complete { line, .. } => eprintln!("ckpt: {line}"),
+        Answer::Failed(line) => bail!(line),
+        other => bail!("the launcher's answer makes no sense: {other:?}"),
+    }
+    Ok(0)
 }

@@ -1,11 +1,61 @@
 //! `ckpt status`.
 
 use super::Common;
+use crate::{
+    control::command::{self, Answer, Question, Status},
+    launcher::wording::{ranges, span},
+};
+use anyhow::bail;
+use ckpt_storage::Store;
+use serde_json::json;
+use std::io::Write;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Args {}
 
 /// Returns the exit status.
-pub fn run(common: &Common, args: &Args) -> anyhow::Result<u8> {
-    unimplemented!()
+pub fn run(common: &Common, _: &Args) -> anyhow::Result<u8> {
+    let store = Store::open(&common.prefix, common.trust_owner)?;
+    let text = match store.holder()?.map(|holder| command::ask(&holder, Question::Status)).transpose()? {
+        Some(Answer::Status(status)) if common.json => {
+            let mut object = serde_json::to_value(status)?;
+            object["running"] = json!(true);
+            format!("{object:#}")
+        }
+        Some(Answer::Status(status)) => table(&status),
+        Some(other) => bail!("the launcher's answer makes no sense: {other:?}"),
+        None => match store.numbers()?.pop() {
+            newest if common.json => format!("{:#}", json!({ "running": false, "last_checkpoint": newest })),
+            Some(newest) => format!("No job is running on {}. Its newest checkpoint is {newest}.", common.prefix),
+            None => format!("No job is running on {}, and it holds no checkpoint.", common.prefix),
+        },
+    };
+    writeln!(std::io::stdout(), "{text}")?;
+    Ok(0)
+}
+
+fn table(status: &Status) -> String {
+    let phase = status.phase.as_ref().map_or(String::new(), |phase| format!(" ({phase})"));
+    let last = status.last_checkpoint.zip(status.last_checkpoint_time.as_ref());
+    let idle = if status.phase.is_some() { "under way" } else { "on request" };
+    let mut rows = vec![
+        ("command", status.command.clone()),
+        ("launcher", format!("pid {} on {}, for {}", status.pid, status.host, span(status.running_seconds))),
+        ("state", format!("{}{phase}", status.state)),
+        ("last checkpoint", last.map_or("none".into(), |(num, time)| format!("{num}, at {time}"))),
+        ("next checkpoint", status.next_checkpoint_seconds.map_or(idle.into(), |left| format!("in {}", span(left)))),
+        ("work at risk", span(status.work_at_risk_seconds)),
+        ("time paused", format!("{:.2}%", status.paused_share * 100.0)),
+    ];
+    rows.extend(status.stop_seconds.map(|left| ("stops", format!("in {}, before its time limit", span(left)))));
+    rows.extend((status.restarts > 0).then(|| ("restarts", status.restarts.to_string())));
+    for (index, node) in status.nodes.iter().enumerate() {
+        let ranks = match node.ranks.as_slice() {
+            _ if node.lost => "lost".into(),
+            [] => "all have ended".into(),
+            ranks => ranges(ranks),
+        };
+        rows.push((if index == 0 { "ranks" } else { "" }, format!("{}: {ranks}", node.host)));
+    }
+    rows.iter().map(|(name, value)| format!("{name:<17}{value}")).collect::<Vec<_>>().join("\n")
 }

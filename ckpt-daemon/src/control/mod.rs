@@ -1,3 +1,6 @@
-//! The control connection between the launcher and each proxy.
+//! The launcher's connections: to each proxy, and from `ckpt checkpoint` and `ckpt status`.
 
+pub mod address;
+pub mod command;
 pub mod message;
+pub mod port;

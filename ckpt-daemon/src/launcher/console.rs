@@ -1,0 +1,125 @@
+//! The launcher's stdout and stderr: the job's output, our messages and the progress bar.
+
+use super::worker::Worker;
+use bytesize::ByteSize;
+use indicatif::{ProgressBar, ProgressStyle};
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::stat::fstat,
+};
+use std::{
+    io::{self, IsTerminal},
+    os::fd::{AsFd, BorrowedFd},
+    time::{Duration, Instant},
+};
+
+/// Shorter work gets no bar.
+const BAR_AFTER: Duration = Duration::from_secs(1);
+/// In a log, long work gets a line this often.
+const LINE_EVERY: Duration = Duration::from_secs(30);
+
+/// The state of a thread that writes to stdout or stderr.
+#[derive(Default)]
+pub struct Screen {
+    bar: Option<ProgressBar>,
+}
+
+impl Screen {
+    pub fn write(&self, to: impl AsFd, bytes: &[u8]) -> io::Result<()> {
+        match &self.bar {
+            Some(bar) => bar.suspend(|| write_all(to.as_fd(), bytes)),
+            None => write_all(to.as_fd(), bytes),
+        }
+    }
+}
+
+/// Another process may have made the descriptor non-blocking, which `Write::write_all` takes for an error.
+fn write_all(to: BorrowedFd<'_>, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match nix::unistd::write(to, bytes) {
+            Ok(count) => bytes = &bytes[count..],
+            Err(Errno::EINTR) => {}
+            Err(Errno::EAGAIN) => drop(poll(&mut [PollFd::new(to, PollFlags::POLLOUT)], PollTimeout::NONE)),
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+#[derive(Clone)]
+pub struct Console {
+    pub stdout: Worker<Screen>,
+    pub stderr: Worker<Screen>,
+    quiet: bool,
+}
+
+impl Console {
+    pub fn new(quiet: bool) -> io::Result<Self> {
+        let identity = |fd: BorrowedFd<'_>| fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
+        let stderr = Worker::spawn("stderr", Screen::default())?;
+        // One thread for one file keeps lines whole and in order; two keep a blocked stdout from silencing us.
+        let shared = identity(io::stdout().as_fd()) == identity(io::stderr().as_fd());
+        let stdout = if shared { stderr.clone() } else { Worker::spawn("stdout", Screen::default())? };
+        Ok(Self { stdout, stderr, quiet })
+    }
+
+    /// A message that `--quiet` leaves out.
+    pub fn say(&self, text: impl AsRef<str>) {
+        if !self.quiet {
+            self.warn(text);
+        }
+    }
+
+    pub fn warn(&self, text: impl AsRef<str>) {
+        let line = format!("ckpt: {}\n", text.as_ref());
+        self.stderr.run(move |screen| drop(screen.write(io::stderr(), line.as_bytes())));
+    }
+
+    /// Starts to show how far `task` has got, should it take long.
+    pub fn progress(&self, task: String) -> Progress {
+        let terminal = io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb");
+        let due = Instant::now() + if terminal { BAR_AFTER } else { LINE_EVERY };
+        Progress { console: self.clone(), task, terminal, due }
+    }
+}
+
+/// Its bar goes when it is dropped.
+pub struct Progress {
+    console: Console,
+    task: String,
+    terminal: bool,
+    due: Instant,
+}
+
+impl Progress {
+    pub fn show(&mut self, doing: &'static str, bytes: u64, expected: u64, now: Instant) {
+        if now < self.due || self.console.quiet {
+            return;
+        }
+        let (task, total) = (self.task.clone(), expected.max(bytes));
+        if !self.terminal {
+            self.due = now + LINE_EVERY;
+            return self.console.say(format!("still at {task}: {doing}, {} of {}", ByteSize(bytes), ByteSize(total)));
+        }
+        self.console.stderr.run(move |screen| {
+            let bar = screen.bar.get_or_insert_with(|| ProgressBar::new(total).with_style(style()).with_prefix(task));
+            bar.set_length(total);
+            bar.set_position(bytes);
+            bar.set_message(doing);
+        });
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.console.stderr.run(|screen| screen.bar.take().iter().for_each(ProgressBar::finish_and_clear));
+    }
+}
+
+fn style() -> ProgressStyle {
+    let plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+    let colour = if plain { "" } else { ".cyan" };
+    let template = format!("ckpt: {{prefix}} [{{bar:24{colour}}}] {{bytes}} of {{total_bytes}}, {{wide_msg}}");
+    ProgressStyle::with_template(&template).unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ")
+}

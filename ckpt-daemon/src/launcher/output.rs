@@ -1,0 +1,111 @@
+//! Sends the ranks' output where it belongs, on threads that may block.
+
+use super::{
+    Outside,
+    console::Console,
+    output_files::{Lengths, OutputFiles},
+    pattern::{self, Origin},
+    worker::Worker,
+};
+use crate::job::OutputOptions;
+use anyhow::{Context, Result, bail};
+use ckpt_link::message::{Rank, Stream};
+use crossbeam_channel::{Receiver, Sender};
+use std::{
+    collections::HashSet,
+    ffi::OsString,
+    io,
+    os::unix::ffi::OsStringExt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+pub struct Output {
+    console: Console,
+    pub files: Worker<OutputFiles>,
+    /// Waits for the other three.
+    flusher: Worker<()>,
+    mid_line: HashSet<(Rank, Stream)>,
+    outside: Sender<Outside>,
+    /// Writes that have failed since the last flush.
+    failures: Arc<AtomicU64>,
+}
+
+impl Output {
+    pub fn new(console: &Console, outside: Sender<Outside>) -> io::Result<Self> {
+        Ok(Self {
+            console: console.clone(),
+            files: Worker::spawn("output files", OutputFiles::new(console.clone()))?,
+            flusher: Worker::spawn("flusher", ())?,
+            mid_line: HashSet::new(),
+            outside,
+            failures: Arc::default(),
+        })
+    }
+
+    /// Calls `done` once the bytes are written, or cannot be.
+    pub fn write(
+        &mut self,
+        options: &OutputOptions,
+        origin: Origin<'_>,
+        mut bytes: Vec<u8>,
+        done: impl FnOnce() + Send + 'static,
+    ) {
+        if let (Some(tag), Some(&last)) = (&options.prepend, bytes.last()) {
+            let key = (origin.rank, origin.stream);
+            let mid_line = if last == b'\n' { self.mid_line.remove(&key) } else { !self.mid_line.insert(key) };
+            bytes = pattern::tag_lines(&pattern::expand(tag, origin), &bytes, mid_line);
+        }
+        let (outside, failures) = (self.outside.clone(), self.failures.clone());
+        let finish = move |result: Result<()>| {
+            if let Err(error) = result {
+                failures.fetch_add(1, Ordering::Relaxed);
+                let _ = outside.send(Outside::OutputFailed(error));
+            }
+            done();
+        };
+        let to_stdout = origin.stream == Stream::Stdout || options.merge_stderr;
+        match if to_stdout { &options.stdout_file } else { &options.stderr_file } {
+            Some(file) => {
+                let path = OsString::from_vec(pattern::expand(file, origin));
+                self.files.run(move |files| finish(files.write(&path, &bytes)));
+            }
+            None if to_stdout => {
+                self.console.stdout.run(move |screen| finish(screen.write(io::stdout(), &bytes).context("stdout")));
+            }
+            None => self.console.stderr.run(move |screen| finish(screen.write(io::stderr(), &bytes).context("stderr"))),
+        }
+    }
+
+    /// Calls `done` once all output so far is durable, with the files' lengths at this point.
+    pub fn flush(&self, done: impl FnOnce(Result<Lengths>) + Send + 'static) {
+        // Syncing a pipe or a terminal fails, and there is no need to.
+        let stdout = self.console.stdout.ask(|_| nix::unistd::fdatasync(io::stdout()).is_ok());
+        let stderr = self.console.stderr.ask(|_| nix::unistd::fdatasync(io::stderr()).is_ok());
+        let files = self.files.ask(|files| files.sync());
+        let failures = self.failures.clone();
+        self.flusher.run(move |()| {
+            let wait = || {
+                stdout.recv()?;
+                stderr.recv()?;
+                let lengths = files.recv()??;
+                if failures.swap(0, Ordering::Relaxed) > 0 {
+                    bail!("some of the job's output could not be written");
+                }
+                Ok(lengths)
+            };
+            done(wait());
+        });
+    }
+
+    /// Each of these gets a message when its part of the output so far is written. Ours on stderr come last.
+    pub fn written(&self) -> [(&'static str, Receiver<()>); 3] {
+        [
+            ("stdout", self.console.stdout.ask(|_| ())),
+            ("an output file", self.files.ask(|_| ())),
+            ("stderr", self.console.stderr.ask(|_| ())),
+        ]
+    }
+}

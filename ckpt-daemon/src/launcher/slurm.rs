@@ -1,0 +1,102 @@
+//! What the launcher asks of Slurm: when the allocation ends, and to be queued again.
+
+use super::Outside;
+use anyhow::{Context, Result, bail, ensure};
+use crossbeam_channel::Sender;
+use std::{
+    process::Stdio,
+    time::{Duration, Instant, SystemTime},
+};
+use tokio::process::Command;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+pub fn job_id() -> Option<String> {
+    std::env::var("SLURM_JOB_ID").ok().filter(|id| id.parse::<u64>().is_ok())
+}
+
+/// Reports the allocation's end, and again from time to time, since an administrator can move it.
+pub async fn watch_time_limit(job: String, outside: Sender<Outside>) {
+    let mut first = true;
+    loop {
+        let left = match show(&job).await.and_then(|shown| time_left(&shown)) {
+            Ok(left) => {
+                let _ = outside.send(Outside::TimeLimit(Ok(left.and_then(|left| Instant::now().checked_add(left)))));
+                left
+            }
+            Err(error) if first => {
+                let _ = outside.send(Outside::TimeLimit(Err(error)));
+                None
+            }
+            Err(_) => Some(TIMEOUT),
+        };
+        first = false;
+        let pause = left.map_or(Duration::MAX, |left| left / 4).clamp(Duration::from_secs(5), Duration::from_secs(600));
+        tokio::time::sleep(pause).await;
+    }
+}
+
+/// Queues the job again, unless it was cancelled. Returns what became of it.
+pub async fn requeue(job: &str) -> Result<&'static str> {
+    match fate(&show(job).await?) {
+        Fate::Cancelled => Ok("was cancelled, and is not requeued"),
+        Fate::Requeued => Ok("has been requeued by Slurm"),
+        Fate::ToRequeue => scontrol(&["requeue", job]).await.map(|_| "is requeued"),
+    }
+}
+
+#[derive(Debug, PartialEq)]
+enum Fate {
+    Cancelled,
+    Requeued,
+    ToRequeue,
+}
+
+/// A job that Slurm is ending shows as COMPLETING whatever the reason, so the reason is read from other fields.
+fn fate(shown: &str) -> Fate {
+    let preempted = field(shown, "PreemptTime").is_some_and(|time| time != "None");
+    match field(shown, "JobState") {
+        Some("RUNNING") => Fate::ToRequeue,
+        Some("PENDING" | "REQUEUED") => Fate::Requeued,
+        Some("CANCELLED") => Fate::Cancelled,
+        _ if field(shown, "Restarts") != Some(&std::env::var("SLURM_RESTART_COUNT").unwrap_or("0".into())) => {
+            Fate::Requeued
+        }
+        _ if preempted || field(shown, "Reason") == Some("TimeLimit") => Fate::ToRequeue,
+        _ => Fate::Cancelled,
+    }
+}
+
+fn time_left(shown: &str) -> Result<Option<Duration>> {
+    match field(shown, "EndTime").context("scontrol shows no EndTime")? {
+        _ if field(shown, "TimeLimit") == Some("UNLIMITED") => Ok(None),
+        "Unknown" | "None" => Ok(None),
+        seconds => {
+            let end = Duration::from_secs(seconds.parse().with_context(|| format!("EndTime={seconds}"))?);
+            Ok(Some(end.saturating_sub(SystemTime::UNIX_EPOCH.elapsed()?)))
+        }
+    }
+}
+
+/// The job's name comes first and may hold anything, so it is skipped.
+fn field<'a>(shown: &'a str, name: &str) -> Option<&'a str> {
+    shown.lines().skip(1).flat_map(str::split_whitespace).find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+}
+
+async fn show(job: &str) -> Result<String> {
+    let shown = scontrol(&["show", "job", job]).await?;
+    // The id of an array's last task is also the array's, and then shows all of its tasks.
+    let own = shown.split("\n\n").find(|entry| entry.starts_with(&format!("JobId={job} ")));
+    Ok(own.context("scontrol does not show the job")?.to_owned())
+}
+
+async fn scontrol(args: &[&str]) -> Result<String> {
+    let mut command = Command::new("scontrol");
+    command.args(args).env("SLURM_TIME_FORMAT", "%s").stdin(Stdio::null()).kill_on_drop(true);
+    let Ok(output) = tokio::time::timeout(TIMEOUT, command.output()).await else {
+        bail!("scontrol has not answered in {}", humantime::format_duration(TIMEOUT));
+    };
+    let output = output.context("cannot run scontrol")?;
+    ensure!(output.status.success(), "scontrol: {}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
