@@ -24,6 +24,9 @@ use parse::Parsed;
 use std::io::{ErrorKind, Write};
 pub use variables::Variables;
 
+/// The doctor's options that its trial jobs need too.
+const FOR_TRIALS: [&str; 6] = ["launcher", "launcher-exec", "launcher-args", "iface", "port-range", "criu"];
+
 /// Does what the command line asks, and returns the exit status.
 pub fn main() -> Result<u8> {
     let variables = Variables::of_this_process();
@@ -37,7 +40,7 @@ pub fn main() -> Result<u8> {
     }
 }
 
-fn act(Parsed { cli, programs, as_mpiexec }: Parsed, variables: &Variables) -> Result<u8> {
+fn act(Parsed { cli, given, programs, as_mpiexec }: Parsed, variables: &Variables) -> Result<u8> {
     let global = &cli.global;
     logging::init(global.quiet, global.verbose);
     let common = |json| -> Result<Common> {
@@ -57,8 +60,14 @@ fn act(Parsed { cli, programs, as_mpiexec }: Parsed, variables: &Variables) -> R
         Action::Status(command) => commands::status::run(&common(command.json)?, &command.args),
         Action::Verify(command) => commands::verify::run(&common(command.json)?, &command.args),
         Action::Prune(command) => commands::prune::run(&common(command.json)?, &command.args),
-        Action::Doctor(command) => unimplemented!(),
-        Action::Probe => unimplemented!(),
+        Action::Doctor(command) => {
+            let hosts = request::hosts_or_this(request::named_hosts(&command.args, variables)?, None)?;
+            let for_trials = given.iter().filter(|given| FOR_TRIALS.contains(&given.long.as_str()));
+            let options: Vec<_> = for_trials.map(words::Given::canonical).collect();
+            let (report, status) = commands::doctor::run(&common(command.json)?, hosts, &options)?;
+            print(report.as_bytes()).map(|_| status)
+        }
+        Action::Probe => commands::doctor::probe::run(),
         Action::SetupCriu { folder } => commands::setup_criu::run(folder.as_deref()),
         Action::Completions { shell } => print(&manual::completions(*shell)),
         Action::Manpages { folder } => manual::write_pages(folder).map(|()| 0),

@@ -24,6 +24,8 @@ const MAX_SECTIONS: usize = 1024;
 #[derive(Debug)]
 pub struct Parsed {
     pub cli: Cli,
+    /// The options behind `cli`, from every source.
+    pub given: Vec<Given>,
     /// The sections of a run. Without a program, there is one with an empty `argv`.
     pub programs: Vec<ProgramOptions>,
     /// Called through a link named `mpiexec` or `mpirun`.
@@ -54,7 +56,7 @@ pub fn parse(mut words: VecDeque<OsString>, variables: &Variables) -> Result<Par
     let name = words.pop_front();
     let Some(command) = name.as_ref().filter(|&name| name != "help").and_then(|name| top.find_subcommand(name)) else {
         let rest = name.into_iter().chain(words);
-        return Ok(Parsed { cli: typed(top, None, &options, rest)?, programs: Vec::new(), as_mpiexec });
+        return Ok(Parsed { cli: typed(top, None, &options, rest)?, given: options, programs: Vec::new(), as_mpiexec });
     };
 
     let mut programs = Vec::new();
@@ -72,7 +74,7 @@ pub fn parse(mut words: VecDeque<OsString>, variables: &Variables) -> Result<Par
         from_variables.clear();
     }
     let options = words::overlay(command, options, from_variables);
-    Ok(Parsed { cli: typed(top.clone(), name, &options, words)?, programs, as_mpiexec })
+    Ok(Parsed { cli: typed(top.clone(), name, &options, words)?, given: options, programs, as_mpiexec })
 }
 
 fn has(options: &[Given], long: &str) -> bool {

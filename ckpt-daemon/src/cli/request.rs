@@ -63,7 +63,7 @@ pub fn run(
         ensure!(host_options.ppn.replace(per_host).is_none(), "give either -ppn or --map-by ppr, not both");
     }
     let own_hosts = hosts_by_section(&host_options, programs, variables)?;
-    let mut hosts = if own_hosts.is_empty() { named_hosts(&host_options, variables)? } else { union(&own_hosts) };
+    let hosts = if own_hosts.is_empty() { named_hosts(&host_options, variables)? } else { union(&own_hosts) };
 
     if no_program || num.is_some() {
         let expected = Expected {
@@ -73,9 +73,7 @@ pub fn run(
         let start = Start::Restart { num, dry_run: false };
         return Ok(Request { expected, ..request(global, launch, start, hosts, variables)? });
     }
-    if hosts.is_empty() {
-        hosts.push(Host { slots: host_options.ppn.unwrap_or(1), ..hosts::this_host()? });
-    }
+    let hosts = hosts_or_this(hosts, host_options.ppn)?;
     let job = Job {
         world: world(options, programs, &hosts, &own_hosts, variables)?,
         binding: binding(&options.job),
@@ -163,6 +161,10 @@ pub fn named_hosts(options: &HostOptions, variables: &Variables) -> Result<Vec<H
     };
     hosts.iter_mut().for_each(|host| host.slots = options.ppn.unwrap_or(host.slots));
     Ok(hosts)
+}
+
+pub fn hosts_or_this(named: Vec<Host>, slots: Option<u32>) -> Result<Vec<Host>> {
+    Ok(if named.is_empty() { vec![Host { slots: slots.unwrap_or(1), ..hosts::this_host()? }] } else { named })
 }
 
 /// Each section's hosts, where sections name their own.

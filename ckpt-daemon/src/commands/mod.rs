@@ -1,6 +1,7 @@
 //! The subcommands that work on a prefix or on the installation, rather than launch a job.
 
 pub mod checkpoint;
+pub mod doctor;
 pub mod list;
 pub mod prune;
 pub mod setup_criu;

@@ -69,4 +69,4 @@ pub fn describe(hosts: &[Host]) -> String {
 }
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

@@ -1,0 +1,134 @@
+//! `ckpt doctor`: proves on each host that a checkpoint restarts, or says what stands in the way.
+
+pub mod probe;
+mod scratch;
+mod trial;
+
+use super::Common;
+use crate::job::Host;
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use scratch::Scratch;
+use serde::Serialize;
+use std::{collections::HashSet, ffi::OsString, fmt::Write, thread};
+use trial::Trial;
+
+/// Kind to the login node and to sshd.
+const HOSTS_AT_ONCE: usize = 16;
+/// With less than this, not even a small job's checkpoints have room.
+const LEAST_FREE_BYTES: u64 = 128 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Warning,
+    Failed,
+}
+
+#[derive(Debug, Serialize)]
+struct Finding {
+    /// `prefix`, `restore`, `network` or `space`.
+    check: &'static str,
+    host: Option<String>,
+    status: Status,
+    detail: String,
+}
+
+impl Finding {
+    fn new<T>(check: &'static str, host: Option<&Host>, outcome: &Result<T>, success: &str) -> Self {
+        let (status, detail) = match outcome {
+            Ok(_) => (Status::Ok, success.to_owned()),
+            Err(error) => (Status::Failed, format!("{error:#}")),
+        };
+        Self { check, host: host.map(|host| host.name.clone()), status, detail }
+    }
+}
+
+/// `options` are for the trial jobs' launchers. Returns the report and the exit status.
+pub fn run(common: &Common, mut hosts: Vec<Host>, options: &[OsString]) -> Result<(String, u8)> {
+    let mut seen = HashSet::new();
+    hosts.retain(|host| seen.insert(host.name.clone()));
+    trial::catch_interruptions()?;
+    let scratch = Scratch::within(&common.prefix);
+    let mut findings = vec![Finding::new("prefix", None, &scratch, &format!("{} can be written", common.prefix))];
+    if let Ok(scratch) = scratch {
+        findings.extend(examine(&scratch, &hosts, options)?);
+    }
+
+    let ok = findings.iter().all(|finding| finding.status != Status::Failed);
+    let report = match common.json {
+        true => format!("{:#}\n", serde_json::json!({ "ok": ok, "prefix": common.prefix.to_string(), "checks": findings })),
+        false => table(&findings)?,
+    };
+    Ok((report, u8::from(!ok)))
+}
+
+fn examine(scratch: &Scratch, hosts: &[Host], options: &[OsString]) -> Result<Vec<Finding>> {
+    let ckpt = std::env::current_exe().context("cannot find the ckpt binary")?;
+    let trial = |name: &str| Trial { ckpt: ckpt.clone(), prefix: scratch.prefix(name), options };
+    let free_bytes = scratch.free_bytes()?;
+    let (mut findings, mut sound, mut memory_bytes) = (Vec::new(), Vec::new(), 0);
+    for batch in hosts.chunks(HOSTS_AT_ONCE) {
+        thread::scope(|scope| {
+            let on_host = |host: &Host| trial(&format!("on-{}", host.name.replace(':', "-"))).restore_on(host);
+            let trials: Vec<_> = batch.iter().map(|host| scope.spawn(move || on_host(host))).collect();
+            for (host, trial) in batch.iter().zip(trials) {
+                let outcome = trial.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                let success = "checkpointed and restored a process with a socket";
+                findings.push(Finding::new("restore", Some(host), &outcome, success));
+                if let Ok(bytes) = outcome {
+                    memory_bytes += bytes;
+                    sound.push(host.clone());
+                }
+            }
+        });
+    }
+    if sound.len() > 1 {
+        let success = format!("{} hosts can rejoin connections with each other", sound.len());
+        findings.push(Finding::new("network", None, &trial("together").join(&sound), &success));
+    }
+    findings.extend(free_bytes.map(|free_bytes| space(free_bytes, memory_bytes)));
+    Ok(findings)
+}
+
+fn space(free_bytes: u64, memory_bytes: u64) -> Finding {
+    let (free, memory) = (ByteSize(free_bytes), ByteSize(memory_bytes));
+    let remedy = "make room with `ckpt prune`, or use another --ckpoint-prefix";
+    let (status, detail) = if free_bytes < LEAST_FREE_BYTES {
+        (Status::Failed, format!("only {free} is free; {remedy}"))
+    } else if free_bytes < memory_bytes {
+        (Status::Warning, format!("{free} is free, too little for a job that fills the hosts' {memory}; {remedy}"))
+    } else {
+        (Status::Ok, format!("{free} is free"))
+    };
+    Finding { check: "space", host: None, status, detail }
+}
+
+fn table(findings: &[Finding]) -> Result<String> {
+    let subject = |finding: &Finding| finding.host.clone().unwrap_or_else(|| finding.check.to_owned());
+    let width = findings.iter().map(|finding| subject(finding).len()).max().unwrap_or(0);
+    let mut table = String::new();
+    for finding in findings {
+        let status = match finding.status {
+            Status::Ok => "ok",
+            Status::Warning => "warning",
+            Status::Failed => "FAILED",
+        };
+        let detail = finding.detail.replace('\n', &format!("\n{:1$}", "", width + 11));
+        writeln!(table, "{:width$}  {status:7}  {detail}", subject(finding))?;
+    }
+    Ok(table)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn free_space_is_weighed_against_the_hosts_memory() {
+        assert_eq!(space(1 << 20, 0).status, Status::Failed);
+        assert_eq!(space(1 << 30, 8 << 30).status, Status::Warning);
+        assert_eq!(space(9 << 30, 8 << 30).status, Status::Ok);
+    }
+}
