@@ -232,6 +232,8 @@ fn world(
         Some(Universe::Slots) => Some(slots(hosts)),
         Some(Universe::Size(size)) => Some(size),
     };
+    programs.iter().for_each(|program| tracing::debug!("{} ranks run {:?}", program.ranks, program.argv));
+    nodes.iter().for_each(|node| tracing::debug!("{} gets ranks {:?}", node.host, node.ranks));
     let (mpi, survive_deaths) = (job.mpi.unwrap_or_default(), job.disable_auto_cleanup);
     Ok(World { programs, nodes, mpi, universe_size, stdin_rank, survive_deaths, ..World::default() })
 }

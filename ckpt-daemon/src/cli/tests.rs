@@ -93,7 +93,8 @@ fn every_setting_has_a_flag_and_a_variable() {
         flags += &format!("--ckpoint-{name}={value} ");
         variables += &format!("HYDRA_CKPOINT_{}={value} ", name.to_uppercase().replace('-', "_"));
     }
-    flags += "-max-restarts 2 -requeue -launcher ssh -launcher-exec rsh -launcher-args '-p 22' -iface lo -port-range 5:9";
+    flags +=
+        "-max-restarts 2 -requeue -launcher ssh -launcher-exec rsh -launcher-args '-p 22' -iface lo -port-range 5:9";
     variables += "HYDRA_CKPOINT_MAX_RESTARTS=2 HYDRA_CKPOINT_REQUEUE=yes HYDRA_BOOTSTRAP=ssh HYDRA_LAUNCHER_EXEC=rsh \
                   HYDRA_LAUNCHER_EXTRA_ARGS='-p 22' HYDRA_IFACE=lo MPIEXEC_PORT_RANGE=5:9";
     let expected = Settings {

@@ -58,7 +58,9 @@ pub fn run(common: &Common, mut hosts: Vec<Host>, options: &[OsString]) -> Resul
 
     let ok = findings.iter().all(|finding| finding.status != Status::Failed);
     let report = match common.json {
-        true => format!("{:#}\n", serde_json::json!({ "ok": ok, "prefix": common.prefix.to_string(), "checks": findings })),
+        true => {
+            format!("{:#}\n", serde_json::json!({ "ok": ok, "prefix": common.prefix.to_string(), "checks": findings }))
+        }
         false => table(&findings)?,
     };
     Ok((report, u8::from(!ok)))

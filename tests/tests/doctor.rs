@@ -1,0 +1,72 @@
+//! `ckpt doctor` on sound hosts, and on hosts with each thing that it should find.
+
+use ckpt_tests::{Cluster, Outcome};
+use std::fs;
+
+/// The status and the detail of the one check with this host or name.
+#[track_caller]
+fn finding(outcome: &Outcome, subject: &str) -> (String, String) {
+    let report = outcome.json();
+    let checks = report["checks"].as_array().unwrap();
+    let check = checks.iter().find(|check| check["host"] == subject || check["check"] == subject).unwrap();
+    (check["status"].as_str().unwrap().into(), check["detail"].as_str().unwrap().into())
+}
+
+#[track_caller]
+fn assert_failed(outcome: &Outcome, subject: &str, cause: &str) {
+    let (status, detail) = finding(outcome.assert_code(1), subject);
+    assert!(status == "failed" && detail.contains(cause), "{status}: {detail}");
+}
+
+#[test]
+fn sound_hosts_pass_and_nothing_stays_behind() {
+    let cluster = Cluster::new(2);
+    cluster.write("hosts", "node1:2\nnode2\nnode1\n");
+    // A job's own settings must not upset the trials.
+    let outcome = cluster.command("ckpt doctor -f hosts --json").env("HYDRA_CKPOINT_NUM", "7").run();
+    assert_eq!(outcome.assert_success().json()["ok"], true);
+    for subject in ["prefix", "node1", "node2", "network"] {
+        assert_eq!(finding(&outcome, subject).0, "ok");
+    }
+    assert!(finding(&outcome, "space").1.contains("is free"));
+    cluster.assert_nothing_left();
+    assert_eq!(fs::read_dir(cluster.path("")).unwrap().count(), 1);
+}
+
+#[test]
+fn a_host_that_forbids_user_namespaces_is_named_and_the_others_pass() {
+    let cluster = Cluster::new(2);
+    // For node2, this stand-in for ssh runs the proxy in a user namespace that may have no children.
+    let rsh = r#"#!/bin/sh
+        while [ "${1#node}" = "$1" ]; do shift; done
+        [ "$1" = node1 ] && exec ssh "$@"
+        shift
+        exec unshare --map-current-user --keep-caps sh -c "echo 0 >/proc/sys/user/max_user_namespaces && $*"
+    "#;
+    cluster.script("rsh", rsh);
+    let outcome = cluster.run("ckpt doctor -hosts node1,node2 --launcher-exec ./rsh --json");
+    assert_failed(&outcome, "node2", "user namespace");
+    assert_eq!(finding(&outcome, "node1").0, "ok");
+}
+
+#[test]
+fn a_missing_criu_and_one_that_only_starts_are_both_found() {
+    let cluster = Cluster::new(0);
+    assert_failed(&cluster.run("ckpt doctor --json --criu ./none"), "head", "setup-criu");
+    cluster.script("criu", "#!/bin/sh\necho 'Version: 4.2.1'\n");
+    assert_failed(&cluster.run("ckpt doctor --json --criu ./criu"), "head", "CRIU");
+    cluster.assert_nothing_left();
+}
+
+#[test]
+fn a_prefix_that_is_unshared_unwritable_or_full_is_found() {
+    let cluster = Cluster::new(1);
+    let unshared = cluster.command("ckpt doctor --json -hosts node1 --ckpoint-prefix").arg(cluster.local_disk()).run();
+    assert_failed(&unshared, "node1", "share");
+    cluster
+        .run("ckpt doctor --ckpoint-prefix /usr/p")
+        .assert_code(1)
+        .assert_stdout("prefix  FAILED   cannot write in /usr");
+    cluster.small_disk("small", 64 << 10);
+    assert_failed(&cluster.run("ckpt doctor --json --ckpoint-prefix small/p"), "space", "ckpt prune");
+}
