@@ -140,6 +140,19 @@ impl Store {
         self.backend.append(&key, bytes).map_err(self.failed("write", &key))
     }
 
+    /// Removes every checkpoint, lease and note, for a scratch prefix. Other files are left.
+    pub fn destroy(self) -> Result<()> {
+        for folder in names::FOLDERS {
+            for Entry { name, .. } in self.list(folder)? {
+                let key = format!("{folder}/{name}");
+                let removed = if folder == names::LEASE { Backend::remove_folder } else { Backend::remove };
+                removed(&*self.backend, &key).map_err(self.failed("remove", &key))?;
+            }
+            self.backend.remove_folder(folder).map_err(self.failed("remove", folder))?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn index(&self, image: &NodeImage) -> Result<Index> {
         let Some(id) = image.id else { return Ok(Index::default()) };
         let key = id.index();

@@ -1,6 +1,12 @@
 //! Tests of the store as a whole, and the pretend job that they share.
 
+mod damage;
+mod faults;
 mod images;
+mod leases;
+mod pruning;
+mod sample;
+mod simulated_disk;
 
 use crate::{CHUNK_BYTES, Lease, Location, Manifest, NodeImage, Result, Store};
 use std::{collections::BTreeMap, path::Path, time::SystemTime};
@@ -77,4 +83,20 @@ fn data_keys(store: &Store) -> Vec<String> {
 
 fn data_bytes(store: &Store) -> u64 {
     store.list("data").unwrap().iter().map(|entry| entry.size).sum()
+}
+
+/// Flips one bit, `from_start` of the way through a file.
+fn flip_bit(path: &Path, from_start: f64) {
+    let mut bytes = std::fs::read(path).unwrap();
+    let place = (bytes.len() as f64 * from_start) as usize;
+    bytes[place] ^= 1;
+    std::fs::write(path, bytes).unwrap();
+}
+
+fn copy_tree(from: &Path, to: &Path) {
+    assert!(std::process::Command::new("cp").arg("-rT").args([from, to]).status().unwrap().success());
+}
+
+fn is_whole(store: &Store, num: u64) -> bool {
+    store.verify(num, &|_| ()).unwrap().is_empty()
 }
