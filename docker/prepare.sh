@@ -22,6 +22,9 @@ if ! docker image inspect "$image" >/dev/null 2>&1; then
         rm -rf --one-file-system "$cache/root"
         # In a mount namespace, so that its mounts go away even if it is killed.
         unshare --mount debootstrap --variant=minbase "$suite" "$cache/root" ${mirror:+"$mirror"} >&2
+        # The image uses this machine's mirror, so it needs this machine's settings for it.
+        apt-config dump | sed -nE '/^Acquire::(Check-Valid-Until|Check-Date|https?::Proxy) /p' \
+            >"$cache/root/etc/apt/apt.conf.d/50mirror"
         tar -C "$cache/root" --exclude='./var/cache/apt/archives/*.deb' -cf "$archive.partial" .
         rm -rf --one-file-system "$cache/root"
         mv "$archive.partial" "$archive"

@@ -17,8 +17,8 @@ use std::{
 /// Dropping it kills the command, and prints its output for a failed test to show.
 pub struct Job {
     title: String,
-    site: Arc<Site>,
-    /// `nsenter`, which forks to enter the host's pid namespace.
+    site: Option<Arc<Site>>,
+    /// The command's parent: on a cluster `nsenter`, which forks to enter the host's pid namespace.
     wrapper: Child,
     stdout: Capture,
     stderr: Capture,
@@ -26,11 +26,21 @@ pub struct Job {
 }
 
 impl Job {
-    pub(crate) fn start(title: String, site: Arc<Site>, mut command: Command) -> Self {
+    pub(crate) fn start(title: String, site: Option<Arc<Site>>, mut command: Command) -> Self {
         let mut wrapper = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().expect("cannot run nsenter");
         let stdout = Capture::start(wrapper.stdout.take().unwrap());
         let stderr = Capture::start(wrapper.stderr.take().unwrap());
         Self { title, site, wrapper, stdout, stderr, deadline: deadline() }
+    }
+
+    /// Starts a command on the machine itself, with the test's own user and environment.
+    pub fn outside_cluster(line: &str) -> Self {
+        let mut shell = Command::new("sh");
+        shell
+            .args(["-c", r#""$@"; exit"#, "sh"])
+            .args(shlex::split(line).expect("unbalanced quotes"))
+            .stdin(Stdio::null());
+        Self::start(format!("$ {line}"), None, shell)
     }
 
     /// Allows each later wait this long.
@@ -169,7 +179,7 @@ impl Job {
 
     #[track_caller]
     fn give_up(&self, what: &str) -> ! {
-        let running = self.site.describe_processes();
+        let running = self.site.as_ref().map(|site| site.describe_processes()).unwrap_or_default();
         panic!("`{}`: gave up waiting for {what} after {:?}. Running:\n{running}", self.title, self.deadline);
     }
 }

@@ -71,7 +71,7 @@ impl Launch {
     pub fn start(self) -> Job {
         let words: Vec<_> = self.words.iter().map(|word| word.to_string_lossy()).collect();
         let title = format!("{}$ {}", self.host.name(), words.join(" "));
-        Job::start(title, self.host.site().clone(), self.into_command())
+        Job::start(title, Some(self.host.site().clone()), self.into_command())
     }
 
     /// Starts it and waits for its end.

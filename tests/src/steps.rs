@@ -1,10 +1,13 @@
 //! The shared test program, `tests/programs/steps.c`, and the helpers that follow its output.
 
 use crate::{
-    Cluster, Job, Mpi, Outcome, program,
+    Cluster, Job, Launch, Mpi, Outcome, program,
     system::{clean_command, output_of},
 };
-use std::{fmt, fs, os::unix::fs::symlink};
+use std::{
+    fmt, fs,
+    os::unix::{fs::symlink, process::ExitStatusExt},
+};
 
 /// A command line of the shared test program, which `Display` prints.
 #[derive(Clone, Debug)]
@@ -55,6 +58,38 @@ impl Cluster {
     pub fn release(&self) {
         self.hold_at(u64::MAX);
     }
+
+    /// Lets a held job go on to this step, and checkpoints it there.
+    #[track_caller]
+    pub fn checkpoint_at(&self, job: &mut Job, step: u64) -> u64 {
+        self.hold_at(step);
+        job.wait_for_step(step);
+        job.checkpoint()
+    }
+
+    /// Kills the launcher, and waits for the rest of the job to follow it.
+    #[track_caller]
+    pub fn crash(&self, mut job: Job) {
+        assert_eq!(job.kill().status.signal(), Some(libc::SIGKILL), "the job had already ended");
+        self.assert_nothing_left();
+    }
+
+    /// The checksum that a program prints on the head under its library's own launcher.
+    /// Call it before holding the gate.
+    #[track_caller]
+    pub fn native_checksum(&self, mpi: Mpi, ranks: usize, app: &str) -> String {
+        let outcome = self.native(mpi, ranks, app).run();
+        outcome.assert_success().checksums().concat()
+    }
+
+    /// A run on the head under the library's own launcher.
+    pub fn native(&self, mpi: Mpi, ranks: usize, app: &str) -> Launch {
+        let options = match mpi {
+            Mpi::OpenMpi4 | Mpi::OpenMpi5 => "--oversubscribe --bind-to none --mca mpi_yield_when_idle 1",
+            _ => "",
+        };
+        self.command(&format!("{} {options} -n {ranks} {app}", mpi.tool("mpiexec")))
+    }
 }
 
 impl Job {
@@ -74,9 +109,12 @@ impl Outcome {
     #[track_caller]
     pub fn assert_checksum(&self, expected: &str) -> &Self {
         self.assert_success();
-        let printed: Vec<_> = self.stdout.lines().filter_map(|line| line.strip_prefix("checksum ")).collect();
-        assert_eq!(printed, [expected], "the checksum is wrong");
+        assert_eq!(self.checksums(), [expected], "the checksum is wrong");
         self
+    }
+
+    fn checksums(&self) -> Vec<&str> {
+        self.stdout.lines().filter_map(|line| line.strip_prefix("checksum ")).collect()
     }
 
     /// The run did not begin again: it printed the steps after this one, each once and in order.

@@ -1,0 +1,19 @@
+/* A library to preload into a program that we did not write, so that a test can bound its progress.
+ * Each time rank 0 flushes a stream counts as a step: it waits for the gate, and prints "step N done". */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "gate.h"
+
+int fflush(FILE *stream) {
+    static unsigned long steps;
+    int result = ((int (*)(FILE *))dlsym(RTLD_NEXT, "fflush"))(stream);
+    const char *rank = getenv("PMI_RANK") ?: getenv("PMIX_RANK");
+    if (rank && strcmp(rank, "0") == 0) {
+        for (steps++; !gate_allows(steps);) nap(10000);
+        dprintf(1, "step %lu done\n", steps);
+    }
+    return result;
+}

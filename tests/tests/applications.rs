@@ -1,0 +1,171 @@
+//! Every family of MPI calls, and real programs: across two hosts, checkpointed, killed, and restarted elsewhere.
+
+use ckpt_tests::{Cluster, HostOptions, Job, Mpi, Outcome, program, program_with, require, tools};
+use std::os::unix::fs::symlink;
+
+/// Destroys the job's two hosts, and restarts it on two new ones in another subnet.
+fn restart_elsewhere(cluster: &Cluster, slots: usize) -> Outcome {
+    for (old, new) in [("node1", "new1"), ("node2", "new2")] {
+        cluster.remove_host(old);
+        cluster.add_host(new, HostOptions { subnet: 1, own_tmp: true, ..Default::default() });
+    }
+    cluster.release();
+    let outcome = cluster.run(&format!("restart -hosts new1:{slots},new2:{slots}"));
+    outcome.assert_success();
+    cluster.assert_nothing_left();
+    outcome
+}
+
+/// The job is checkpointed while it loops over each family in turn, and each time goes on from a restart.
+fn every_family_of_calls(mpi: Mpi) {
+    const FAMILIES: u64 = 8;
+    let cluster = Cluster::new(4);
+    let app = program("families", mpi);
+    let checksum = cluster.native_checksum(mpi, 3, &app);
+    cluster.hold_at(0);
+    let mut job = cluster.start(&format!("ckpt run -hosts node1:2,node2:1 -n 3 {app}"));
+    for family in 1..=FAMILIES {
+        cluster.checkpoint_at(&mut job, family);
+        cluster.crash(job);
+        let hosts = if family % 2 == 1 { "node3:2,node4:1" } else { "node2:2,node1:1" };
+        job = cluster.start(&format!("restart -hosts {hosts}"));
+    }
+    cluster.release();
+    job.wait().assert_checksum(&checksum).assert_resumed_after(FAMILIES);
+}
+
+#[test]
+fn every_family_of_calls_on_mpich() {
+    require!(Mpi::Mpich5);
+    every_family_of_calls(Mpi::Mpich5);
+}
+
+#[test]
+fn every_family_of_calls_on_open_mpi() {
+    require!(Mpi::OpenMpi5);
+    every_family_of_calls(Mpi::OpenMpi5);
+}
+
+#[test]
+fn a_fortran_program() {
+    let cluster = Cluster::new(2);
+    let app = program("heat", Mpi::OpenMpi4);
+    let checksum = cluster.native_checksum(Mpi::OpenMpi4, 4, &app);
+    cluster.hold_at(0);
+    let mut job = cluster.start(&format!("ckpt run -hosts node1:2,node2:2 -n 4 {app}"));
+    cluster.checkpoint_at(&mut job, 4);
+    cluster.crash(job);
+    restart_elsewhere(&cluster, 2).assert_checksum(&checksum).assert_resumed_after(4);
+}
+
+/// `ckpt run` for a program that knows no gate, with `pace.c` to count its steps.
+fn paced(arguments: &str) -> String {
+    let pace = program_with("pace", Mpi::None, &["-shared", "-fPIC"]);
+    format!("ckpt run -genv LD_PRELOAD {pace} {arguments}")
+}
+
+/// Asks for a checkpoint at step `first`, while the program computes on towards `last`.
+fn checkpoint_between(cluster: &Cluster, job: &mut Job, first: u64, last: u64) {
+    cluster.hold_at(last);
+    job.wait_for_step(first);
+    job.checkpoint();
+}
+
+#[track_caller]
+fn assert_resumed_between(outcome: &Outcome, first: u64, last: u64) {
+    let resumed_at = outcome.steps()[0];
+    assert!((first + 1..=last + 1).contains(&resumed_at), "the program resumed at step {resumed_at}");
+}
+
+fn copy_input(cluster: &Cluster, name: &str) {
+    cluster.install(tools::checkout().join("tests/programs").join(name), name);
+}
+
+#[test]
+fn lammps_reaches_the_same_energy_to_the_last_digit() {
+    let cluster = Cluster::new(2);
+    copy_input(&cluster, "melt.lammps");
+    let energy = |outcome: &Outcome| {
+        outcome.assert_success().stdout.lines().find(|line| line.starts_with("final energy")).unwrap().to_owned()
+    };
+    let uninterrupted = energy(&cluster.native(Mpi::OpenMpi4, 4, "lmp -in melt.lammps -log none").run());
+
+    cluster.hold_at(0);
+    let mut job = cluster.start(&paced("-hosts node1:2,node2:2 -n 4 lmp -in melt.lammps"));
+    checkpoint_between(&cluster, &mut job, 20, 80);
+    cluster.crash(job);
+    let restarted = restart_elsewhere(&cluster, 2);
+    assert_resumed_between(&restarted, 20, 80);
+    assert_eq!(energy(&restarted), uninterrupted);
+
+    let log = cluster.read("log.lammps");
+    let logged_steps = log.lines().filter_map(|line| line.split_whitespace().next()?.parse::<u32>().ok());
+    assert_eq!(Vec::from_iter(logged_steps.filter(|step| step % 10 == 0)), Vec::from_iter((0..=500).step_by(10)));
+}
+
+#[test]
+fn hpc_challenge_succeeds() {
+    let cluster = Cluster::new(2);
+    copy_input(&cluster, "hpccinf.txt");
+    cluster.hold_at(0);
+    let mut job = cluster.start(&paced("-hosts node1,node2 -n 2 hpcc"));
+    checkpoint_between(&cluster, &mut job, 10, 150);
+    cluster.crash(job);
+    assert_resumed_between(&restart_elsewhere(&cluster, 1), 10, 150);
+
+    let report = cluster.read("hpccoutf.txt");
+    assert_eq!(Vec::from_iter(report.lines().filter(|line| line.starts_with("Success="))), ["Success=1"]);
+    let mut sections = Vec::from_iter(report.lines().filter(|line| line.starts_with("Begin of ")));
+    sections.sort_unstable();
+    assert!(sections.windows(2).all(|pair| pair[0] != pair[1]), "a section is in the report twice: {sections:?}");
+}
+
+const NETPIPE: &str = "-n 2 NPmpich2 -i -n 50 -u 1048576";
+
+#[track_caller]
+fn assert_netpipe_passed(cluster: &Cluster, outcome: &Outcome) {
+    outcome.assert_success().assert_stderr("786433 bytes     50 times -->  Integrity check passed");
+    assert!(!outcome.stderr.contains("Integrity check failed"));
+    assert_eq!(cluster.read("np.out").lines().count(), 36, "np.out has one line for each size");
+}
+
+#[test]
+fn netpipe_on_one_host_restarts_from_any_checkpoint() {
+    let cluster = Cluster::new(0);
+    let checkpoint_three_times = |prefix: &str| {
+        cluster.hold_at(0);
+        let mut job = cluster.command(&paced(NETPIPE)).env("HYDRA_CKPOINT_PREFIX", prefix).start();
+        for (first, last) in [(5, 20), (21, 30), (31, 37)] {
+            checkpoint_between(&cluster, &mut job, first, last);
+        }
+        job
+    };
+    cluster.crash(checkpoint_three_times("checkpoints"));
+    cluster.release();
+    for (number, first, last) in [(2, 31, 37), (0, 5, 20)] {
+        let restarted = cluster.run(&format!("restart --ckpoint-num {number}"));
+        assert_netpipe_passed(&cluster, &restarted);
+        assert_resumed_between(&restarted, first, last);
+    }
+    let mut job = checkpoint_three_times("other");
+    cluster.release();
+    assert_netpipe_passed(&cluster, &job.wait());
+}
+
+/// Debian's binary runs on MPICH 5, which has the same ABI, as Debian's MPICH is unreliable across hosts.
+#[test]
+fn netpipe_across_hosts() {
+    require!(Mpi::Mpich5);
+    let cluster = Cluster::new(2);
+    let libraries = tools::folder().join("mpich5/lib");
+    symlink(libraries.join("libmpi.so.12"), cluster.path("libmpich.so.12")).unwrap();
+    let search = format!("{}:{}", cluster.path("").display(), libraries.display());
+
+    cluster.hold_at(0);
+    let mut job = cluster.start(&paced(&format!("-genv LD_LIBRARY_PATH {search} -hosts node1,node2 {NETPIPE}")));
+    checkpoint_between(&cluster, &mut job, 28, 37);
+    cluster.crash(job);
+    let restarted = restart_elsewhere(&cluster, 1);
+    assert_netpipe_passed(&cluster, &restarted);
+    assert_resumed_between(&restarted, 28, 37);
+}

@@ -1,0 +1,40 @@
+//! Many hosts, and many connections.
+
+use ckpt_tests::{Cluster, ClusterOptions, Mpi, Steps, require};
+use std::time::Duration;
+
+/// Launches, checkpoints, kills, and restarts with the hosts in the opposite order.
+fn launch_checkpoint_and_restart(hosts: usize, ranks: usize, pattern: &str) {
+    // All the ranks share this machine's few processors, and spin in MPI_Init.
+    let deadline = Duration::from_secs(600);
+    let cluster = Cluster::with(hosts, ClusterOptions { without_sshd: true, ..Default::default() });
+    let app = Steps::new(Mpi::Mpich5).with(&format!("--pattern {pattern} --steps 2 --message-kib 16 --memory-mib 0"));
+    let mut lines: Vec<_> = (1..=hosts).map(|node| format!("node{node}:{}\n", ranks / hosts)).collect();
+    cluster.write("hosts", lines.concat());
+    lines.reverse();
+    cluster.write("reversed", lines.concat());
+
+    cluster.hold_at(1);
+    let run = format!("ckpt run --launcher-exec test-rsh -f hosts -n {ranks} {app}");
+    let mut job = cluster.start(&run).with_deadline(deadline);
+    cluster.checkpoint_at(&mut job, 1);
+    cluster.crash(job);
+    assert_eq!(cluster.list()[0]["ranks"], ranks);
+
+    cluster.release();
+    let restarted = cluster.start("restart -f reversed").with_deadline(deadline).wait();
+    restarted.assert_checksum(&app.checksum(ranks)).assert_resumed_after(1);
+    cluster.assert_nothing_left();
+}
+
+#[test]
+fn a_job_of_256_ranks_on_64_hosts() {
+    require!(Mpi::Mpich5);
+    launch_checkpoint_and_restart(64, 256, "ring");
+}
+
+#[test]
+fn a_job_of_32_ranks_connected_all_to_all() {
+    require!(Mpi::Mpich5);
+    launch_checkpoint_and_restart(16, 32, "all");
+}
