@@ -96,6 +96,8 @@ pub fn program_with(name: &str, mpi: Mpi, flags: &[&str]) -> String {
         compile.envs([("MPICH_CC", "gcc"), ("OMPI_CC", "gcc"), ("MPICH_FC", "gfortran"), ("OMPI_FC", "gfortran")]);
         compile.args(mpi.conda_prefix().map(|prefix| format!("-Wl,-rpath,{}/lib", prefix.display())));
         compile.args((mpi == Mpi::None).then_some("-DNO_MPI"));
+        // Open MPI 5 does not start without one.
+        compile.env("HOME", &folder);
         output_of(&mut compile);
         for path in [&cache, &folder, &folder.join("partial")] {
             fs::set_permissions(path, Permissions::from_mode(0o755)).unwrap();
