@@ -125,6 +125,8 @@ pub enum ToLauncher {
         progress: u64,
         bytes: u64,
     },
+    /// The proxy was sent SIGTERM. Slurm often signals a job's steps and not its batch script.
+    Terminated,
     /// The node cannot go on: its job root has died, say.
     Lost(String),
 }

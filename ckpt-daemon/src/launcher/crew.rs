@@ -3,6 +3,7 @@
 
 use super::{
     link::{self, Frame},
+    shield::{self, SrunHold},
     site::Site,
     starter::{self, Running, Way},
 };
@@ -64,6 +65,7 @@ struct Node {
 }
 
 struct Starter {
+    way: Way,
     name: String,
     nodes: Vec<NodeId>,
     running: Option<Running>,
@@ -78,6 +80,7 @@ pub struct Crew {
     port: Option<Port>,
     nodes: BTreeMap<NodeId, Node>,
     starters: Vec<Starter>,
+    srun_hold: Option<SrunHold>,
     awaited: usize,
     heartbeat: Duration,
     /// For a proxy to call.
@@ -120,7 +123,7 @@ impl Crew {
             let name = if way == Way::Fork { "it".into() } else { command.get_program().display().to_string() };
             let running = starter::spawn(command, way, &ticket, site.open_files, starters.len(), sender.clone())?;
             let (running, said) = (Some(running), VecDeque::new());
-            starters.push(Starter { name, nodes: nodes.concat(), running, ended: false, said });
+            starters.push(Starter { way, name, nodes: nodes.concat(), running, ended: false, said });
         }
         let now = Instant::now();
         let node = |(&id, host): (&NodeId, &Host)| {
@@ -133,6 +136,7 @@ impl Crew {
             port: Some(port),
             nodes: places.iter().map(node).collect(),
             starters,
+            srun_hold: None,
             awaited: places.len(),
             heartbeat: settings.heartbeat(),
             patience,
@@ -141,6 +145,13 @@ impl Crew {
             last_tick: now,
             lost: BTreeSet::new(),
         })
+    }
+
+    /// Keeps srun, if that started the proxies, from passing a SIGTERM on as SIGKILL.
+    pub fn shield_srun(&mut self) -> Result<()> {
+        let srun = self.starters.iter().find(|starter| starter.way == Way::Srun && !starter.ended);
+        self.srun_hold = srun.and_then(|srun| srun.running.as_ref()?.pid).map(shield::hold_srun).transpose()?;
+        Ok(())
     }
 
     pub fn host(&self, node: NodeId) -> &str {
@@ -297,6 +308,7 @@ impl Crew {
 
     /// With no link open: ends the starters that would wait for ever, and says whether all is over.
     fn is_gone(&mut self, now: Instant, waited: Duration) -> bool {
+        self.srun_hold = None;
         for starter in self.starters.iter_mut().filter(|starter| !starter.ended) {
             if waited >= self.heartbeat || starter.nodes.iter().any(|id| !matches!(self.nodes[id].link, Link::Closed)) {
                 starter.running = None;

@@ -16,6 +16,7 @@ mod prefix;
 mod record;
 mod recovery;
 mod session;
+mod shield;
 mod site;
 mod slurm;
 mod starter;

@@ -6,7 +6,7 @@ use super::{
     opening::{Opening, Plan},
     record::Record,
     session::{End, Fault, FaultKind, Session},
-    slurm, wording,
+    shield, slurm, wording,
 };
 use crate::job::{EXIT_FAILED, EXIT_STOPPED};
 use anyhow::{Context, Result, anyhow};
@@ -40,6 +40,11 @@ impl Launcher {
         };
         if let Some(job) = slurm::job_id().filter(|_| self.prefix.is_some()) {
             tokio::spawn(slurm::watch_time_limit(job, self.to_outside.clone()));
+            if plan.record.settings.on_term == Some(true)
+                && let Err(error) = shield::hold_batch_shell(self.to_outside.clone())
+            {
+                self.console.warn(format!("SIGTERM would end the batch script, and Slurm the job with it, before a checkpoint is taken ({error:#}); put `exec` before the command"));
+            }
         }
         let mut hosts = self.first_hosts(&plan);
         let mut history = History::default();

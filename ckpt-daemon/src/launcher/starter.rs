@@ -82,6 +82,7 @@ pub fn command(way: Way, hosts: &[&Host], program: &Path, settings: &Settings) -
 
 /// Dropping it kills the process.
 pub struct Running {
+    pub pid: Option<u32>,
     _kill: oneshot::Sender<()>,
 }
 
@@ -133,7 +134,7 @@ pub fn spawn(
             line.clear();
         }
     });
-    let (kill, killed) = oneshot::channel();
+    let (pid, (kill, killed)) = (child.id(), oneshot::channel());
     tokio::spawn(async move {
         let status = tokio::select! {
             status = child.wait() => status,
@@ -145,7 +146,7 @@ pub fn spawn(
         let _ = tokio::time::timeout(LAST_WORDS, listening).await;
         let _ = wire.send(Wire::StarterEnded(index, status.ok()));
     });
-    Ok(Running { _kill: kill })
+    Ok(Running { pid, _kill: kill })
 }
 
 #[cfg(test)]

@@ -6,6 +6,8 @@
 pub mod schedule;
 pub mod space;
 pub mod tally;
+#[cfg(test)]
+mod tests;
 
 use crate::control::message::{Failure, FailureKind, Outcome, Step};
 use ckpt_link::message::{NodeId, Rank};

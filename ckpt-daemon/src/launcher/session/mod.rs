@@ -223,6 +223,10 @@ impl<'a> Session<'a> {
                 self.notice(node, text);
                 return Ok(());
             }
+            ToLauncher::Terminated => {
+                self.on_node_terminated();
+                return Ok(());
+            }
             ToLauncher::Hello { .. } | ToLauncher::Lost(_) => return Ok(()),
         };
         if self.starting.is_some() { self.on_startup_input(input) } else { self.on_round_input(input) }

@@ -85,6 +85,13 @@ impl Session<'_> {
         Ok(())
     }
 
+    /// Otherwise the ranks have had the signal too, and what follows is up to them.
+    pub(super) fn on_node_terminated(&mut self) {
+        if self.record.job.world.shield_sigterm {
+            self.stop(Stop::Terminated);
+        }
+    }
+
     /// Checkpoints and stops the job, as soon as can be.
     fn stop(&mut self, why: Stop) {
         if self.end.is_some() || self.is_stopping() {

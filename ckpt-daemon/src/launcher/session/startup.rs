@@ -58,6 +58,11 @@ impl Session<'_> {
         self.progress = from.map(|from| self.launcher.console.progress(format!("the restart from {}", from.num)));
         self.send_set_up()?;
         let Some(outcomes) = self.wait("setting up", true)? else { return Ok(()) };
+        if self.record.job.world.shield_sigterm
+            && let Err(error) = self.crew.shield_srun()
+        {
+            self.launcher.console.warn(format!("cannot keep SIGTERM from srun ({error:#}); `scancel --full --signal=TERM` would end the job without a checkpoint"));
+        }
         let mut contacts = vec![None; self.record.job.world.nodes.len()];
         for (node, outcome) in outcomes {
             if let Outcome::Contact(contact) = outcome {
