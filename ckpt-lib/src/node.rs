@@ -20,6 +20,9 @@ pub const RECORD_STREAM: &str = "node";
 /// Starts the name of each stream that is one of CRIU's image files.
 pub const CRIU_STREAMS: &str = "criu/";
 
+/// A rank in the middle of a netlink query cannot be saved, but is soon out of it.
+const FREEZE_TRIES: u64 = 40;
+
 /// What a restart needs beside CRIU's images, the memory and the files.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -97,9 +100,17 @@ impl Node {
     /// `ranks` gives the ranks' pids.
     pub fn freeze(&mut self, ranks: Vec<(Rank, i32)>, peers: &dyn Peers) -> Result<()> {
         let since = Instant::now();
-        let (job, _) = self.round.frozen.insert((self.freezer.freeze(ranks, peers)?, since));
-        tracing::debug!("parked after {:?}", since.elapsed());
-        self.files.settle(job, peers)
+        for tries in 1.. {
+            let (job, _) = self.round.frozen.insert((self.freezer.freeze(ranks.clone(), peers)?, since));
+            if tries == FREEZE_TRIES || !self.network.mid_request(job)? {
+                tracing::debug!("parked after {:?}", since.elapsed());
+                self.files.settle(job, peers)?;
+                break;
+            }
+            self.round.frozen.take().map(|(job, _)| job.thaw()).transpose()?;
+            std::thread::sleep(Duration::from_millis(tries));
+        }
+        Ok(())
     }
 
     pub fn drain(&mut self, marker: [u8; 32], peers: &dyn Peers) -> Result<()> {

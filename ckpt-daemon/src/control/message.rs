@@ -47,6 +47,8 @@ pub enum ToProxy {
     Step(Step),
     /// Makes the step under way end early if it can, and drops what the round has stored.
     CallOff,
+    /// The job goes on without this node, so nobody is to wait for it.
+    NodeLost(NodeId),
     /// Every node's [`ToLauncher::Share`], in node order. A lost node's is left out.
     Shared(Vec<ByteBuf>),
     /// Never sent from `Pause` until `Resume` is answered: the launcher holds these back, and stores them.

@@ -29,6 +29,7 @@ pub struct Uplink {
     progress: AtomicU64,
     bytes: AtomicU64,
     call_offs: AtomicU64,
+    lost: Mutex<Vec<NodeId>>,
 }
 
 /// What the launcher has sent.
@@ -51,8 +52,15 @@ pub fn connect(ticket: &Ticket, node: NodeId) -> Result<(Arc<Uplink>, Inbox)> {
     frame::write(&mut stream, &ToLauncher::Hello { node })?;
     let (incoming, address) = (stream.try_clone()?, stream.local_addr()?.ip().to_canonical());
     let zero = AtomicU64::default;
-    let uplink =
-        Arc::new(Uplink { node, address, stream: stream.into(), progress: zero(), bytes: zero(), call_offs: zero() });
+    let uplink = Arc::new(Uplink {
+        node,
+        address,
+        stream: stream.into(),
+        progress: zero(),
+        bytes: zero(),
+        call_offs: zero(),
+        lost: Mutex::default(),
+    });
     let ((steps, step_queue), to_root) = (unbounded(), unbounded());
 
     let (beating, beat) = (uplink.clone(), LONGEST_BEAT.min(ticket.heartbeat / 6));
@@ -165,6 +173,7 @@ impl Uplink {
                 }
                 ToProxy::Shared(all) => drop(gathering.as_ref().map(|step| step.send(all))),
                 ToProxy::Job(message) => drop(to_root.send(ToRoot::Job(message))),
+                ToProxy::NodeLost(node) => self.lost.lock().expect("no thread panics with it locked").push(node),
                 ToProxy::Heartbeat => {}
             }
         }
@@ -191,6 +200,10 @@ impl Peers for StepPeers {
     fn progress(&self, bytes: u64) {
         self.uplink.progress.fetch_add(1, Relaxed);
         self.uplink.bytes.fetch_add(bytes, Relaxed);
+    }
+
+    fn lost(&self, node: NodeId) -> bool {
+        self.uplink.lost.lock().expect("no thread panics with it locked").contains(&node)
     }
 
     fn called_off(&self) -> bool {

@@ -48,6 +48,7 @@ impl Criu {
         options.set_pid(root);
         options.set_leave_running(true);
         options.set_notify_scripts(true);
+        options.set_tcp_skip_in_flight(true);
         options.set_ghost_limit(u32::MAX);
         let mut worker = Worker::start(self, images, time, &[])?;
         worker.request(Criu_req_type::DUMP, options)?;

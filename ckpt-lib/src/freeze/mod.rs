@@ -219,7 +219,12 @@ impl Frozen {
                 unless_gone(unparked, thread.tid)?;
             }
             // The end of this thread lets go of all at once. One by one, the first to spin would hold us up.
-            Ok(())
+            Ok(nix::unistd::gettid().as_raw())
+        })
+        .map(|tracer| {
+            // A thread is joined a moment before it has let go, and the next tracer would be refused.
+            let mut patience = Patience::new(self.stall_timeout);
+            while !process::has_ended(tracer) && patience.wait().is_ok() {}
         })
     }
 

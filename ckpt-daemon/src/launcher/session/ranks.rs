@@ -90,6 +90,7 @@ impl Session<'_> {
             self.fail(message, EXIT_FAILED, FaultKind::Loss)?;
         } else if self.end.is_none() {
             self.survive(message);
+            self.crew.send_to_all(&crate::control::message::ToProxy::NodeLost(node))?;
         }
         self.on_round_input(Input::Lost(node, cause))?;
         for rank in ranks {
