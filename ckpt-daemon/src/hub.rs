@@ -35,7 +35,14 @@ pub struct Hub {
     fences_over: u64,
     /// Who waits for which rank's PMIx data.
     fetches: Vec<(Rank, NodeId, Ticket)>,
-    names: Vec<(ByteBuf, ByteBuf)>,
+    names: Vec<Name>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Name {
+    name: ByteBuf,
+    value: ByteBuf,
+    once: bool,
 }
 
 /// A PMIx collective that some node has yet to enter.
@@ -114,18 +121,16 @@ impl Hub {
                 _ => answer(ticket, None),
             },
             HubRequest::Supplied { rank, data } => Ok(self.finish_fetches(rank, data)),
-            HubRequest::Publish { ticket, name, value } => {
+            HubRequest::Publish { ticket, name, value, once } => {
                 let accepted = self.find_name(&name).is_none() && self.names.len() < MAX_NAMES;
                 if accepted {
-                    self.names.push((name, value));
+                    self.names.push(Name { name, value, once });
                 }
                 answer(ticket, accepted.then(ByteBuf::new))
             }
-            HubRequest::Lookup { ticket, name } => {
-                answer(ticket, self.find_name(&name).map(|at| self.names[at].1.clone()))
-            }
+            HubRequest::Lookup { ticket, name } => answer(ticket, self.find_name(&name).map(|at| self.read_name(at))),
             HubRequest::Unpublish { ticket, name } => {
-                answer(ticket, self.find_name(&name).map(|at| self.names.swap_remove(at).1))
+                answer(ticket, self.find_name(&name).map(|at| self.names.swap_remove(at).value))
             }
         }
     }
@@ -168,7 +173,11 @@ impl Hub {
     }
 
     fn find_name(&self, name: &ByteBuf) -> Option<usize> {
-        self.names.iter().position(|(published, _)| published == name)
+        self.names.iter().position(|published| published.name == *name)
+    }
+
+    fn read_name(&mut self, at: usize) -> ByteBuf {
+        if self.names[at].once { self.names.swap_remove(at).value } else { self.names[at].value.clone() }
     }
 
     /// No library gets through `MPI_Init` without all of its ranks, not even one that can survive a death.

@@ -1,6 +1,8 @@
 //! What each MPI library must be told so that it can be checkpointed.
 
 mod detect;
+#[cfg(test)]
+mod tests;
 mod transports;
 
 use crate::job::Job;
@@ -9,7 +11,7 @@ use ckpt_link::{
     call::PMIX_VARIABLE,
     message::{Mpi, Program},
 };
-use std::{ffi::OsStr, fs};
+use std::{ffi::OsStr, fs, path::Path};
 use transports::Transports;
 
 /// Before a first launch: settles `world.mpi`, adds transport variables to the programs, and refuses
@@ -33,7 +35,11 @@ pub fn prepare(job: &mut Job, iface: Option<&str>) -> Result<Vec<String>> {
     }
 
     let pmix = found.iter().find_map(|library| library.pmix.as_ref());
-    let transports = Transports { mpi: world.mpi, cross_memory_attach: cross_memory_attach_survives() };
+    let transports = Transports {
+        mpi: world.mpi,
+        cross_memory_attach: cross_memory_attach_survives(),
+        xpmem: Path::new("/dev/xpmem").exists(),
+    };
     for program in &mut world.programs {
         if let Some(pmix) = pmix {
             suggest(program, PMIX_VARIABLE, pmix);

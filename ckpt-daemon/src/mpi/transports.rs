@@ -44,6 +44,7 @@ const OPEN_MPI_CHOICES: [Choice; 2] = [
 
 /// Cross-memory attach: one rank copies straight out of another.
 const CMA: &str = "cma";
+const SINGLE_COPY: &str = "OMPI_MCA_btl_vader_single_copy_mechanism";
 
 /// Variables that can be checkpointed with one value only.
 const MPICH_FIXED: [(&str, &[&str]); 3] = [
@@ -59,6 +60,8 @@ pub struct Transports {
     /// If it is `Unknown`, both families are provided for.
     pub mpi: Mpi,
     pub cross_memory_attach: bool,
+    /// Whether the host has the kernel module of that name.
+    pub xpmem: bool,
 }
 
 impl Transports {
@@ -77,6 +80,8 @@ impl Transports {
 
     /// Leaves the program only transports that can be checkpointed, or refuses a setting of the user's.
     pub fn restrict(&self, program: &mut Program) -> Result<()> {
+        // These would leave a GPU's device or a display open.
+        suggest(program, "HWLOC_COMPONENTS", "-opencl,-cuda,-nvml,-rsmi,-levelzero,-gl");
         if self.mpi != Mpi::OpenMpi {
             self.restrict_mpich(program)?;
         }
@@ -107,10 +112,14 @@ impl Transports {
         fix(program, "OMPI_MCA_reachable", &["weighted", "^netlink"])?;
         exclude(program, "OMPI_MCA_shmem", &["sysv"])?;
         let (mechanisms, unusable): (&[_], &[_]) = match self.cross_memory_attach {
-            true => (&[CMA, "none", "emulated"], &["xpmem", "knem"]),
+            true => (&["emulated", "none", CMA], &["xpmem", "knem"]),
             false => (&["emulated", "none"], &["xpmem", "knem", CMA]),
         };
-        fix(program, "OMPI_MCA_btl_vader_single_copy_mechanism", mechanisms)?;
+        // A restart in the middle of MPI_Init makes Open MPI 4 doubt cross-memory attach. If it chose that by
+        // itself it does without, but if it was told to it aborts. So it is told only where it would choose worse.
+        if !self.cross_memory_attach || self.xpmem || setting(program, SINGLE_COPY).is_some() {
+            fix(program, SINGLE_COPY, mechanisms)?;
+        }
         exclude(program, "OMPI_MCA_smsc", unusable)
     }
 

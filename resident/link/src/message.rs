@@ -116,8 +116,8 @@ pub enum HubRequest {
     Fetch { ticket: Ticket, rank: Rank },
     /// Answers [`HubReply::Supply`].
     Supplied { rank: Rank, data: Option<ByteBuf> },
-    /// Fails if the name is taken.
-    Publish { ticket: Ticket, name: ByteBuf, value: ByteBuf },
+    /// Fails if the name is taken. With `once`, the first lookup takes the name away.
+    Publish { ticket: Ticket, name: ByteBuf, value: ByteBuf, once: bool },
     /// Fails if the name is not there.
     Lookup { ticket: Ticket, name: ByteBuf },
     /// Fails if the name is not there.

@@ -136,7 +136,7 @@ impl Server {
             b"barrier_in" => Action::Hub(HubRequest::Barrier { rank, puts: std::mem::take(&mut self.fresh) }),
             b"publish_name" => {
                 let (name, value) = (ByteBuf::from(field("service")?), ByteBuf::from(field("port")?));
-                self.ask(rank, "publish_result", HubRequest::Publish { ticket, name, value })
+                self.ask(rank, "publish_result", HubRequest::Publish { ticket, name, value, once: false })
             }
             b"lookup_name" => {
                 self.ask(rank, "lookup_result", HubRequest::Lookup { ticket, name: ByteBuf::from(field("service")?) })

@@ -32,6 +32,7 @@ const UINT32: u16 = 14;
 const PROC: u16 = 22;
 const INFO: u16 = 24;
 const BYTE_OBJECT: u16 = 27;
+const PERSISTENCE: u16 = 30;
 const DATA_ARRAY: u16 = 39;
 const PROC_RANK: u16 = 40;
 
@@ -92,6 +93,28 @@ impl<'a> Value<'a> {
 
     pub fn array(array: &'a Array<'a>) -> Self {
         Self::new(DATA_ARRAY, std::ptr::from_ref(array).expose_provenance())
+    }
+
+    /// The reverse of [`Self::to_stored`].
+    pub fn from_stored(stored: &'a [u8]) -> Option<Self> {
+        let (&kind, bytes) = stored.split_first()?;
+        match kind.into() {
+            STRING => CStr::from_bytes_with_nul(bytes).ok().map(Self::text),
+            _ => {
+                Some(Self { words: [bytes.as_ptr().expose_provenance(), bytes.len(), 0], ..Self::new(BYTE_OBJECT, 0) })
+            }
+        }
+    }
+
+    /// A string or a byte object, as its type and then its bytes.
+    pub fn to_stored(self) -> Option<Vec<u8>> {
+        let bytes = self.as_text().map(CStr::to_bytes_with_nul).or(self.as_bytes())?;
+        Some([&[self.kind as u8], bytes].concat())
+    }
+
+    /// Whether this is `PMIX_PERSIST_FIRST_READ`.
+    pub fn is_until_first_read(&self) -> bool {
+        self.kind == PERSISTENCE && self.words[0] as u8 == 1
     }
 
     /// A copy of `bytes` in memory that libpmix may free.

@@ -140,9 +140,12 @@ impl Server {
                 )
             }
             Upcall::Fetch(rank, done) => (HubRequest::Fetch { ticket, rank }, done, ffi::NOT_FOUND, None),
-            Upcall::Publish { name, value, done } => {
-                (HubRequest::Publish { ticket, name: name.into(), value: value.into() }, done, ffi::DUPLICATE_KEY, None)
-            }
+            Upcall::Publish { name, value, once, done } => (
+                HubRequest::Publish { ticket, name: name.into(), value: value.into(), once },
+                done,
+                ffi::DUPLICATE_KEY,
+                None,
+            ),
             Upcall::Unpublish { name, done } => {
                 (HubRequest::Unpublish { ticket, name: name.into() }, done, ffi::NOT_FOUND, None)
             }
@@ -184,10 +187,12 @@ impl Server {
                 unsafe { done(status, bytes, length, context, Some(release::<Vec<u8>>), lend(data)) };
             }
             Completion::Lookup(done, context) => {
-                let (name, text) = (lookup.map(|lookup| lookup.name).unwrap_or_default(), ffi::c_string(data));
-                let found = Published::new(self.process(0), &name, Value::text(&text));
+                let name = lookup.map(|lookup| lookup.name).unwrap_or_default();
+                let found = Vec::from_iter(
+                    Value::from_stored(&data).map(|value| Published::new(self.process(0), &name, value)),
+                );
                 // SAFETY: as above, and libpmix copies what was found before it returns.
-                unsafe { done(status, &found, usize::from(status == ffi::SUCCESS), context) };
+                unsafe { done(status, found.as_ptr(), found.len(), context) };
             }
             Completion::Group(done, context, members) => {
                 let results = members.map(|members| group_results(members, &data, serial)).unwrap_or_default();

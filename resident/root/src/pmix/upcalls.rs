@@ -34,6 +34,7 @@ pub enum Upcall {
     Publish {
         name: Vec<u8>,
         value: Vec<u8>,
+        once: bool,
         done: Completion,
     },
     Lookup {
@@ -202,7 +203,7 @@ pub unsafe extern "C" fn supplied(status: Status, data: *const u8, length: usize
     post(Upcall::Supplied(rank.addr() as Rank, data));
 }
 
-/// Open MPI publishes one string at a time. The other entries are options, under PMIx's own prefix.
+/// Open MPI publishes one name at a time. The other entries are options, under PMIx's own prefix.
 unsafe extern "C" fn publish(
     _: &Proc,
     entries: *const Info,
@@ -211,11 +212,13 @@ unsafe extern "C" fn publish(
     context: Context,
 ) -> Status {
     // SAFETY: see the top of the file.
-    let mut names = unsafe { ffi::slice(entries, count) }.iter().filter(|entry| !entry.key().starts_with(b"pmix."));
+    let entries = unsafe { ffi::slice(entries, count) };
+    let mut names = entries.iter().filter(|entry| !entry.key().starts_with(b"pmix."));
     let (Some(entry), None) = (names.next(), names.next()) else { return ffi::NOT_SUPPORTED };
-    let Some(value) = entry.value.as_text() else { return ffi::NOT_SUPPORTED };
+    let Some(value) = entry.value.to_stored() else { return ffi::NOT_SUPPORTED };
+    let once = ffi::find(entries, "pmix.persist").is_some_and(|value| value.is_until_first_read());
     let done = Completion::Operation(done, context);
-    post(Upcall::Publish { name: entry.key().to_vec(), value: value.to_bytes().to_vec(), done })
+    post(Upcall::Publish { name: entry.key().to_vec(), value, once, done })
 }
 
 unsafe extern "C" fn lookup(

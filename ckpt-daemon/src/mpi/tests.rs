@@ -1,0 +1,56 @@
+use super::*;
+
+/// What ranks see in `name` when the user has set `given`.
+fn restricted(given: &[(&str, &str)], name: &str, cross_memory_attach: bool) -> Result<String> {
+    let env = given.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+    let mut program = Program { env, ..Program::default() };
+    Transports { mpi: Mpi::Unknown, cross_memory_attach, xpmem: false }.restrict(&mut program)?;
+    Ok(variable(&program, name).unwrap().to_str().unwrap().into())
+}
+
+#[test]
+fn settings_are_narrowed_to_what_can_be_checkpointed() {
+    for (name, given, expected) in [
+        ("UCX_TLS", "", "tcp,posix,cma,self"),
+        ("UCX_TLS", "all", "tcp,posix,cma,self"),
+        ("UCX_TLS", "^cma,ud", "tcp,posix,self"),
+        ("UCX_TLS", "sm, self", "posix,self"),
+        ("FI_PROVIDER", "sockets", "sockets"),
+        ("OMPI_MCA_pml", "^ucx", "ob1"),
+        ("OMPI_MCA_btl", "^openib,sm", "self,tcp"),
+        ("OMPI_MCA_osc", "^pt2pt,ucx", "^pt2pt,ucx,portals4"),
+        ("OMPI_MCA_coll", "basic,libnbc", "basic,libnbc"),
+    ] {
+        assert_eq!(restricted(&[(name, given)], name, true).unwrap(), expected, "{name}={given}");
+    }
+}
+
+#[test]
+fn settings_that_rule_checkpoints_out_are_refused_by_name() {
+    for (name, given) in [
+        ("UCX_TLS", "rc,self"),
+        ("UCX_TLS", "sysv"),
+        ("UCX_POSIX_USE_PROC_LINK", "y"),
+        ("FI_PROVIDER", "verbs"),
+        ("FI_PROVIDER", "^tcp"),
+        ("OMPI_MCA_pml", "ucx"),
+        ("OMPI_MCA_btl", "self,openib"),
+        ("OMPI_MCA_osc", "ucx"),
+    ] {
+        let message = restricted(&[(name, given)], name, true).unwrap_err().to_string();
+        assert!(message.contains(&format!("{name}={given}")) && message.contains("--no-ckpoint"), "{message}");
+    }
+}
+
+#[test]
+fn under_yama_ranks_do_not_read_each_others_memory() {
+    assert_eq!(restricted(&[], "UCX_TLS", false).unwrap(), "tcp,posix,self");
+    assert_eq!(restricted(&[], "OMPI_MCA_smsc", false).unwrap(), "^xpmem,knem,cma");
+    assert_eq!(restricted(&[], "OMPI_MCA_btl_vader_single_copy_mechanism", false).unwrap(), "emulated");
+}
+
+#[test]
+fn idle_rdma_devices_are_named_in_one_notice() {
+    assert_eq!(unused_rdma_notice(&[]), None);
+    assert!(unused_rdma_notice(&["mlx5_0".into(), "mlx5_1".into()]).unwrap().contains("not through mlx5_0, mlx5_1"));
+}
