@@ -6,6 +6,8 @@ use ckpt_lib::peers::Peers;
 use ckpt_link::frame;
 use ckpt_link::message::{NodeId, ToRoot};
 use crossbeam_channel::{Receiver, Sender, unbounded};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::time::TimeSpec;
 use serde_bytes::ByteBuf;
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream};
@@ -48,6 +50,8 @@ pub struct StepPeers {
 }
 
 pub fn connect(ticket: &Ticket, node: NodeId) -> Result<(Arc<Uplink>, Inbox)> {
+    // Blocked in every thread, an ignored signal is queued, and interrupts nothing.
+    SigSet::from(Signal::SIGTERM).thread_block()?;
     let mut stream = reach_launcher(ticket)?;
     frame::write(&mut stream, &ToLauncher::Hello { node })?;
     let (incoming, address) = (stream.try_clone()?, stream.local_addr()?.ip().to_canonical());
@@ -66,7 +70,9 @@ pub fn connect(ticket: &Ticket, node: NodeId) -> Result<(Arc<Uplink>, Inbox)> {
     let (beating, beat) = (uplink.clone(), LONGEST_BEAT.min(ticket.heartbeat / 6));
     thread::spawn(move || {
         loop {
-            thread::sleep(beat);
+            if sigterm_within(beat) {
+                beating.send(&ToLauncher::Terminated);
+            }
             beating.send(&ToLauncher::Heartbeat {
                 progress: beating.progress.load(Relaxed),
                 bytes: beating.bytes.load(Relaxed),
@@ -89,6 +95,12 @@ pub fn connect(ticket: &Ticket, node: NodeId) -> Result<(Arc<Uplink>, Inbox)> {
         std::process::exit(0)
     });
     Ok((uplink, Inbox { steps: step_queue, to_root }))
+}
+
+fn sigterm_within(time: Duration) -> bool {
+    let (signals, time) = (SigSet::from(Signal::SIGTERM), TimeSpec::from(time));
+    // SAFETY: the set and the time outlive the call, and no details are asked for.
+    unsafe { libc::sigtimedwait(signals.as_ref(), std::ptr::null_mut(), time.as_ref()) == libc::SIGTERM }
 }
 
 /// Tries the addresses in order, without letting one that drops packets hold up the rest.

@@ -55,6 +55,7 @@ impl Spawn<'_> {
         let powers = self.powers;
         let prepare = move || {
             nix::unistd::setsid()?;
+            nix::sys::signal::SigSet::empty().thread_set_mask()?;
             if let Some(time) = time {
                 // SAFETY: plain system calls on numbers.
                 Errno::result(unsafe { libc::setns(time, libc::CLONE_NEWTIME) })?;
