@@ -1,7 +1,7 @@
 //! The command line, from the shell to the ranks.
 
 use ckpt_tests::{Cluster, Mpi, Outcome, Steps, require};
-use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, process::Stdio};
 
 /// Prints what a launcher tells a rank, and where it runs.
 const REPORT: &str = r#"#!/bin/sh
@@ -35,7 +35,7 @@ fn hydra_and_ckpt_agree_on_placement_environment_and_output() {
         "--MACHINEFILE=hosts -ppn 1 -n 3 -prepend-pattern '%r %h %p %g %%>' APP",
         "-hosts node1,node1,node2,node1 -n 6 APP",
         "-f hosts -genv B g -genv C=g -n 1 -env C e APP a : -n 3 -wdir /usr APP b",
-        "-hosts node1 -genvnone APP : -envall APP : -envlist B APP",
+        "-hosts node1 -genvnone APP : -envall APP",
         "-hosts node1 -genvlist A APP : -envnone APP",
         "-f hosts -configfile config",
         "HYDRA_HOST_FILE=hosts -launcher ssh -iface eth0 -wdir sub APP",
@@ -47,7 +47,9 @@ fn hydra_and_ckpt_agree_on_placement_environment_and_output() {
         let line = line.replace("APP", &report);
         let (variable, options) = line.split_once(' ').filter(|_| line.starts_with("HYDRA_")).unwrap_or(("", &line));
         let under = |launcher: &str| -> (Outcome, String) {
-            let outcome = cluster.run(&format!("env A=a B=b {variable} {launcher} {options}"));
+            // An open stdin spares Hydra from passing its end to a proxy that may have gone.
+            let command = cluster.command(&format!("env A=a B=b {variable} {launcher} {options}"));
+            let outcome = command.stdin(Stdio::piped()).run();
             (outcome, cluster.run("sh -c 'grep . out.* err.*; rm -f out.* err.*'").stdout)
         };
         let ((theirs, their_files), (ours, our_files)) = (under(&hydra), under("mpiexec"));

@@ -2,7 +2,7 @@
 
 use super::grammar;
 use anyhow::{Context, Result};
-use clap::{Command, builder::StyledStr};
+use clap::Command;
 use clap_mangen::Man;
 use std::{fs, io::Write, path::Path};
 
@@ -27,7 +27,7 @@ pub fn completions(shell: clap_complete::Shell) -> Vec<u8> {
 /// Writes `ckpt.1`, a page for each command, and `restart.1`.
 pub fn write_pages(folder: &Path) -> Result<()> {
     let top = grammar::command();
-    let commands = top.get_subcommands().filter(|command| !command.is_hide_set() && command.get_name() != "help");
+    let commands = top.get_subcommands().filter(|command| has_page(command));
     let named = commands.map(|command| (format!("ckpt-{}", command.get_name()), command));
     let restart = top.find_subcommand("restart").map(|command| ("restart".to_owned(), command));
     for (name, command) in named.chain(restart).chain([("ckpt".to_owned(), &top)]) {
@@ -40,11 +40,29 @@ pub fn write_pages(folder: &Path) -> Result<()> {
 
 fn page(command: &Command) -> std::io::Result<Vec<u8>> {
     let source = concat!("ckpt ", env!("CARGO_PKG_VERSION"));
+    let with_pages = command.clone().mut_subcommands(|command| {
+        let hidden = !has_page(&command);
+        command.hide(hidden)
+    });
+    let man = Man::new(with_pages).source(source);
+    let verbatim = |text: &str| format!(".nf\n{}\n.fi", text.replace('-', "\\-"));
     let mut page = Vec::new();
-    Man::new(command.clone().after_help(None::<&str>)).source(source).render(&mut page)?;
-    // The examples are laid out in columns, which roff would otherwise fill.
-    if let Some(notes) = command.get_after_help().map(StyledStr::to_string) {
-        writeln!(page, ".SH NOTES\n.nf\n{}\n.fi", notes.replace('-', "\\-"))?;
+    man.render_title(&mut page)?;
+    // Without hyphenation, the names of options can be searched for.
+    writeln!(page, ".nh\n.ad l")?;
+    man.render_name_section(&mut page)?;
+    let usage = command.clone().render_usage().to_string();
+    writeln!(page, ".SH SYNOPSIS\n{}", verbatim(usage.trim_start_matches("Usage: ")))?;
+    man.render_options_section(&mut page)?;
+    if command.has_subcommands() {
+        man.render_subcommands_section(&mut page)?;
+    }
+    if let Some(notes) = command.get_after_help() {
+        writeln!(page, ".SH NOTES\n{}", verbatim(&notes.to_string()))?;
     }
     Ok(page)
+}
+
+fn has_page(command: &Command) -> bool {
+    !command.is_hide_set() && command.get_name() != "help"
 }

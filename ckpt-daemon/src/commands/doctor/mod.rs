@@ -94,6 +94,10 @@ fn examine(scratch: &Scratch, hosts: &[Host], options: &[OsString]) -> Result<Ve
     Ok(findings)
 }
 
+fn random_name() -> Result<String> {
+    getrandom::u64().map(|number| format!("{number:016x}")).map_err(|error| anyhow::anyhow!("no random bytes: {error}"))
+}
+
 fn space(free_bytes: u64, memory_bytes: u64) -> Finding {
     let (free, memory) = (ByteSize(free_bytes), ByteSize(memory_bytes));
     let remedy = "make room with `ckpt prune`, or use another --ckpoint-prefix";

@@ -9,9 +9,7 @@ use std::{
 /// Prints `ready TOKEN MEMORY_BYTES` and waits for a line, with the token unread in a connection.
 /// Then it reads the token and prints `alive TOKEN`. The end of stdin ends it quietly.
 pub fn run() -> Result<u8> {
-    let mut random = [0; 8];
-    getrandom::fill(&mut random).map_err(|error| anyhow::anyhow!("cannot get random bytes: {error}"))?;
-    let token = hex::encode(random);
+    let token = super::random_name()?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
     let address = listener.local_addr()?;
     let send = || -> Result<(TcpStream, TcpStream)> {
