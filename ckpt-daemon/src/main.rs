@@ -15,6 +15,7 @@ mod proxy;
 mod round;
 mod settings;
 mod text_file;
+mod tier;
 
 use std::process::ExitCode;
 

@@ -33,12 +33,13 @@ pub use manifest::{Attempt, ImageId, Manifest, NodeImage};
 pub use prune::Pruned;
 pub use reader::ImageReader;
 pub use store::Store;
-pub use tier::Level;
+pub use tier::{Channel, Level, LocalTier, Progress};
 pub use verify::{Damage, Verifier};
 pub use writer::ImageWriter;
 
-/// Chunks are cut at multiples of this in a stream's offsets.
-pub const CHUNK_BYTES: usize = 1 << 20;
+/// Chunks are cut at multiples of this in a stream's offsets. A changed block of 1 MiB that is not
+/// aligned costs five chunks; with larger ones it would cost twice its size.
+pub const CHUNK_BYTES: usize = 256 << 10;
 
 /// Nothing in this crate is left half changed by a panic, so a poisoned lock is as good as any.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

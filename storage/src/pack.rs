@@ -20,7 +20,7 @@ use std::{
 };
 
 pub(crate) const MAGIC: Magic = b"CKPTPACK";
-const BLOCK_BYTES: usize = 4 << 20;
+pub(crate) const BLOCK_BYTES: usize = 4 << 20;
 const BLOCKS: usize = 4;
 
 /// Where a stored chunk lies in its pack.

@@ -5,7 +5,7 @@
 //! lease is then read again, and data goes only if no job has turned to a removed checkpoint.
 
 use crate::{
-    Error, ImageId, Manifest, Result, Store,
+    Error, ImageId, Level, Manifest, Result, Store,
     buffer::Buffer,
     chunk::Digest,
     lease::record::{Base, Sighting, Standing},
@@ -118,6 +118,7 @@ impl Store {
             let reason = match base {
                 _ if good == Some(num) => "it is the newest one that is whole in the prefix",
                 _ if good.is_none() => "no checkpoint is whole in the prefix, so any may help to recover",
+                _ if Some(num) > good && self.is_undrained(num)? => "it is not yet drained to the prefix",
                 Some(Base::Checkpoint(base)) if base == num => "the running job builds on it",
                 Some(Base::Any) => "the running job may be restarting from it",
                 _ => {
@@ -130,6 +131,11 @@ impl Store {
         }
         outcome.kept.extend(newest);
         Ok(outcome)
+    }
+
+    fn is_undrained(&self, num: u64) -> Result<bool> {
+        let level = unless_damaged(self.manifest(num).and_then(|manifest| self.level(&manifest)))?;
+        Ok(level.is_some_and(|(level, _)| level != Level::Prefix))
     }
 
     fn newest_good(&self, numbers: &[u64], effort: Effort) -> Result<Option<u64>> {

@@ -8,10 +8,10 @@ use std::{
 };
 
 /// How many items ahead of a reader are fetched.
-pub(crate) const DEPTH: usize = 12;
-const THREADS: usize = 4;
+pub(crate) const DEPTH: usize = 48;
+
 /// Bounds the memory, whatever the order in which items are asked for.
-const SLOTS: usize = 48;
+const SLOTS: usize = 192;
 
 /// Fills the buffer with the numbered item; false if it cannot.
 type Fetch = dyn Fn(usize, &mut Buffer) -> bool + Send + Sync;
@@ -19,6 +19,7 @@ type Fetch = dyn Fn(usize, &mut Buffer) -> bool + Send + Sync;
 pub(crate) struct ReadAhead {
     shared: Arc<Shared>,
     threads: Mutex<Vec<JoinHandle<()>>>,
+    most_threads: usize,
 }
 
 struct Shared {
@@ -45,10 +46,10 @@ fn wait<'a>(condition: &Condvar, state: MutexGuard<'a, State>) -> MutexGuard<'a,
 
 impl ReadAhead {
     /// Starts no thread until there is something to fetch.
-    pub fn new(items: usize, fetch: Box<Fetch>) -> Self {
+    pub fn new(items: usize, most_threads: usize, fetch: Box<Fetch>) -> Self {
         let state = Mutex::new(State { seen: vec![false; items], ..State::default() });
         let shared = Arc::new(Shared { fetch, state, queued: Condvar::new(), fetched: Condvar::new() });
-        Self { shared, threads: Mutex::default() }
+        Self { shared, threads: Mutex::default(), most_threads }
     }
 
     /// Queues `next`, and returns a buffer and whether it holds `item`.
@@ -80,7 +81,7 @@ impl ReadAhead {
 
     fn add_thread(&self) {
         let mut threads = lock(&self.threads);
-        if threads.len() < THREADS {
+        if threads.len() < self.most_threads {
             let shared = self.shared.clone();
             // Without the thread, readers fetch for themselves.
             threads.extend(std::thread::Builder::new().name("read ahead".into()).spawn(move || shared.work()));

@@ -106,11 +106,20 @@ impl ImageReader {
             stores.iter().map(|store| Packs { store: store.clone(), open: Mutex::default() }).collect();
         let chunks: Arc<[_]> = index.extents().map(|extent| extent.chunk).collect();
         let stream_ends = index.streams.values().filter_map(|extents| Some(extents.last()?.position + 1)).collect();
+        // A request to S3 takes long whatever its size, so many must be under way.
+        let threads = if store.location().directory().is_some() { 6 } else { 32 };
         let (wanted, sources) = (chunks.clone(), copies.clone());
         let fetch = move |position: usize, into: &mut Buffer| {
             wanted[position].is_some_and(|chunk| sources.iter().any(|packs| packs.fetch(chunk, into).is_ok()))
         };
-        Ok(Self { index, name, ahead: ReadAhead::new(chunks.len(), Box::new(fetch)), chunks, stream_ends, copies })
+        Ok(Self {
+            index,
+            name,
+            ahead: ReadAhead::new(chunks.len(), threads, Box::new(fetch)),
+            chunks,
+            stream_ends,
+            copies,
+        })
     }
 
     pub(crate) fn checked(self) -> Result<Self> {

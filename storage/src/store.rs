@@ -57,7 +57,7 @@ impl Store {
         Ok(store)
     }
 
-    fn connect(location: &Location, trust_owner: bool) -> Result<Self> {
+    pub(crate) fn connect(location: &Location, trust_owner: bool) -> Result<Self> {
         let refuse = |error: io::Error| Error::BadLocation { prefix: location.to_string(), cause: error.to_string() };
         let backend: Arc<dyn Backend> = match &location.0 {
             Place::Directory(path) => Arc::new(Directory { disk: Arc::new(RealDisk), root: path.into() }),

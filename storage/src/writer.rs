@@ -18,6 +18,9 @@ use std::{
 /// however long the job has run.
 const OLDER_PACKS: usize = 64;
 
+/// Whether to take chunks from a pack, given how many of them the base uses.
+type PackFilter<'a> = &'a dyn Fn(ImageId, &Pack, usize) -> bool;
+
 /// Dropping it unfinished removes what it wrote.
 pub struct ImageWriter {
     store: Store,
@@ -36,7 +39,15 @@ pub struct ImageWriter {
 impl Store {
     /// `base` is this node's image in the previous checkpoint: its chunks are not written again.
     pub fn writer(&self, attempt: Attempt, node: u32, base: Option<&NodeImage>) -> Result<ImageWriter> {
-        let id = ImageId { attempt, node };
+        self.choosy_writer(ImageId { attempt, node }, base, &|_, _, _| true)
+    }
+
+    pub(crate) fn choosy_writer(
+        &self,
+        id: ImageId,
+        base: Option<&NodeImage>,
+        may_use: PackFilter,
+    ) -> Result<ImageWriter> {
         // A base that cannot be read only makes this checkpoint larger.
         let base = base.and_then(|base| self.index(base).ok()).unwrap_or_default();
         let pack =
@@ -44,7 +55,7 @@ impl Store {
         Ok(ImageWriter {
             store: self.clone(),
             id,
-            reusable: self.reusable_chunks(&base),
+            reusable: self.reusable_chunks(&base, may_use),
             base,
             claimed: Mutex::default(),
             index: Mutex::default(),
@@ -53,7 +64,7 @@ impl Store {
         })
     }
 
-    fn reusable_chunks(&self, base: &Index) -> HashMap<Digest, ImageId> {
+    fn reusable_chunks(&self, base: &Index, may_use: PackFilter) -> HashMap<Digest, ImageId> {
         let mut by_pack = HashMap::<ImageId, (u64, Vec<Digest>)>::new();
         for extent in base.extents() {
             if let Some(Chunk { pack, digest }) = extent.chunk {
@@ -66,7 +77,9 @@ impl Store {
         packs.sort_by_key(|(id, (bytes, _))| (Reverse(*bytes), *id));
         let mut reusable = HashMap::new();
         for (id, (_, digests)) in packs.into_iter().take(OLDER_PACKS) {
-            if let (Ok(false), Ok(pack)) = (self.exists(&id.mark()), Pack::open(self, id)) {
+            if let (Ok(false), Ok(pack)) = (self.exists(&id.mark()), Pack::open(self, id))
+                && may_use(id, &pack, digests.len())
+            {
                 let present = digests.into_iter().filter(|digest| pack.table.contains_key(digest));
                 reusable.extend(present.map(|digest| (digest, id)));
             }

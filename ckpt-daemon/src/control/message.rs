@@ -92,6 +92,19 @@ pub enum Step {
     Resume,
     /// Waits until the node's image is durable. Answered with [`Outcome::Stored`].
     Store,
+    /// With `--ckpoint-local`, once the job is over. Answered with [`Outcome::Flushed`].
+    Flush(Flush),
+}
+
+/// What is left to do with the hosts' own disks, in this order.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Flush {
+    /// Drains the node's own images.
+    Own,
+    /// Drains the copies of those that other nodes could not.
+    Others,
+    /// Removes the local copies.
+    Vacate,
 }
 
 /// What a proxy needs to know of its job.
@@ -146,6 +159,8 @@ pub enum Outcome {
     Held(Rank),
     /// How long this node's ranks stood still.
     Paused(Duration),
+    /// With the cause, if something is still undrained.
+    Flushed(Option<String>),
     Stored {
         image: NodeImage,
         memory_bytes: u64,

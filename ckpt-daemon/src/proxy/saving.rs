@@ -2,6 +2,7 @@
 
 use super::uplink::StepPeers;
 use crate::control::message::{Outcome, SetUp};
+use crate::tier::Levels;
 use anyhow::{Context, Result, anyhow};
 use ckpt_lib::memory::{Buffer, room};
 use ckpt_lib::node::{Node, Snapshot, Stored};
@@ -47,11 +48,12 @@ impl Saving {
         }
     }
 
-    pub fn store(&mut self) -> Result<Outcome> {
+    pub fn store(&mut self, levels: &Levels) -> Result<Outcome> {
         let ((snapshot, peers), image) =
             self.snapshot.take().zip(self.image.take()).ok_or_else(|| anyhow!("nothing was dumped"))?;
-        let Stored { image, memory_bytes, buffer } = snapshot.store(image, &peers)?;
+        let Stored { mut image, memory_bytes, buffer } = snapshot.store(image, &peers)?;
         self.buffer = buffer;
+        levels.secure(&mut image, &peers)?;
         Ok(Outcome::Stored { image, memory_bytes })
     }
 }

@@ -4,6 +4,7 @@ use super::root_link::{Pause, RootLink};
 use super::saving::Saving;
 use super::uplink::{Inbox, StepPeers, Uplink};
 use crate::control::message::{Failure, FailureKind, Outcome, SetUp, Step, Ticket, ToLauncher};
+use crate::tier::Levels;
 use anyhow::{Context, Result};
 use ckpt_lib::criu::{self, Criu};
 use ckpt_lib::files::{Files, Policy};
@@ -30,6 +31,7 @@ struct Proxy {
     to_root: (Sender<ToRoot>, Receiver<ToRoot>),
     /// `None` under `--no-ckpoint`.
     store: Option<Store>,
+    levels: Option<Levels>,
     /// Until they pass to `node`.
     tools: Option<(Criu, Network)>,
     saved: Option<SavedNode>,
@@ -53,6 +55,7 @@ pub fn serve(ticket: &Ticket, scratch: Result<PathBuf>, uplink: Arc<Uplink>, inb
         uplink,
         to_root: inbox.to_root,
         store: None,
+        levels: None,
         tools: None,
         saved: None,
         checked: None,
@@ -80,9 +83,9 @@ impl Proxy {
             Step::Check { force } => return self.check(force, peers),
             Step::Restore { label } => self.restore(&label, peers)?,
             Step::Prepare { attempt, base } => {
-                let (node, store) = self.node.as_mut().zip(self.store.as_ref()).context(OUT_OF_TURN)?;
+                let (node, levels) = self.node.as_mut().zip(self.levels.as_ref()).context(OUT_OF_TURN)?;
                 let memory_bytes =
-                    self.saving.prepare(node, &self.set_up, || store.writer(attempt, self.id, base.as_ref()), peers)?;
+                    self.saving.prepare(node, &self.set_up, || levels.writer(attempt, base.as_ref(), peers), peers)?;
                 return Ok(Outcome::Memory(memory_bytes));
             }
             Step::Pause => match self.link.as_mut().context(OUT_OF_TURN)?.pause()? {
@@ -93,7 +96,11 @@ impl Proxy {
             Step::Drain { marker } => self.node.as_mut().context(OUT_OF_TURN)?.drain(marker, peers)?,
             Step::Dump => self.saving.dump(self.node.as_mut().context(OUT_OF_TURN)?, peers)?,
             Step::Resume => return self.resume(peers),
-            Step::Store => return self.saving.store(),
+            Step::Store => return self.saving.store(self.levels.as_ref().context(OUT_OF_TURN)?),
+            Step::Flush(what) => {
+                let failure = self.levels.as_ref().and_then(|levels| levels.flush(what, peers).err());
+                return Ok(Outcome::Flushed(failure.map(|error| format!("{error:#}"))));
+            }
         }
         Ok(Outcome::Plain)
     }
@@ -108,11 +115,12 @@ impl Proxy {
         let store = self.store.insert(Store::open(location, true).context("the prefix must be shared by all hosts")?);
         generation.map(|generation| store.check_shared(generation)).transpose()?;
         let criu = Criu::find(settings.criu.as_deref().map(Path::new), settings.stall_timeout(), peers)?;
-        if let Some(image) = image {
-            self.saved = Some(SavedNode::open(store.reader(image)?)?);
-        }
         let (network, contact) =
             Network::listen(self.id, ticket.secret.clone(), self.uplink.address, settings.iface.as_deref())?;
+        let levels = self.levels.insert(Levels::open(store, &self.set_up, &ticket.secret, &contact, peers)?);
+        if let Some(image) = image {
+            self.saved = Some(SavedNode::open(levels.reader(image)?)?);
+        }
         self.tools = Some((criu, network));
         Ok(Outcome::Contact(contact))
     }

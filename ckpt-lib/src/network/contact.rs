@@ -57,6 +57,14 @@ impl Contact {
         })
     }
 
+    pub fn host(&self) -> &str {
+        &self.name
+    }
+
+    pub fn is_on_host_of(&self, other: &Self) -> bool {
+        self.stack == other.stack
+    }
+
     pub(super) fn has(&self, ip: IpAddr) -> bool {
         self.interfaces.iter().any(|interface| interface.ip == ip)
     }
@@ -68,7 +76,7 @@ impl Contact {
     }
 
     /// The addresses at which to try this proxy from `caller`'s host, the likeliest first.
-    pub(super) fn addresses_from(&self, caller: &Self) -> Vec<IpAddr> {
+    pub fn addresses_from(&self, caller: &Self) -> Vec<IpAddr> {
         if self.stack == caller.stack {
             return vec![Ipv4Addr::LOCALHOST.into()];
         }

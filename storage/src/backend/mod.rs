@@ -45,28 +45,58 @@ pub(crate) trait Sink: Send {
     fn finish(self: Box<Self>) -> io::Result<()>;
 }
 
+/// A prefix needs all of these. A place that only holds copies of images needs `open` and `create`.
 pub(crate) trait Backend: Send + Sync {
     /// Makes the prefix and its folders, if need be.
-    fn prepare(&self) -> io::Result<()>;
-    fn identity(&self) -> io::Result<Identity>;
+    fn prepare(&self) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn identity(&self) -> io::Result<Identity> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Empty if there is no such folder.
-    fn list(&self, folder: &str) -> io::Result<Vec<Entry>>;
+    fn list(&self, _folder: &str) -> io::Result<Vec<Entry>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     fn open(&self, key: &str) -> io::Result<Box<dyn Source>>;
     fn create(&self, key: &str) -> io::Result<Box<dyn Sink>>;
     /// Replaces a file in one step, without waiting for the disk.
-    fn overwrite(&self, key: &str, bytes: &[u8]) -> io::Result<()>;
-    fn append(&self, key: &str, bytes: &[u8]) -> io::Result<()>;
+    fn overwrite(&self, _key: &str, _bytes: &[u8]) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn append(&self, _key: &str, _bytes: &[u8]) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Makes a new file, durably and in one step. Where the back end can tell, this fails
     /// once the folder `permit` has been removed.
-    fn commit(&self, permit: &str, key: &str, bytes: &[u8]) -> io::Result<()>;
+    fn commit(&self, _permit: &str, _key: &str, _bytes: &[u8]) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Makes `folder` with one file in it, in one step. False if it was there already.
-    fn claim(&self, folder: &str, name: &str, bytes: &[u8]) -> io::Result<bool>;
+    fn claim(&self, _folder: &str, _name: &str, _bytes: &[u8]) -> io::Result<bool> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// A file that is not there counts as removed.
-    fn remove(&self, key: &str) -> io::Result<()>;
+    fn remove(&self, _key: &str) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Likewise for a folder of files.
-    fn remove_folder(&self, folder: &str) -> io::Result<()>;
+    fn remove_folder(&self, _folder: &str) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Makes removals from a folder durable.
-    fn sync(&self, folder: &str) -> io::Result<()>;
+    fn sync(&self, _folder: &str) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 /// Turns "not found" into `None`.

@@ -144,13 +144,12 @@ mod tests {
     fn each_kind_of_data_gets_the_form_that_suits_it() {
         let mut random = fastrand::Rng::with_seed(3);
         let noise = words(|_| random.u64(..));
-        let text: Vec<_> =
-            (0..20_000).flat_map(|step| format!("step {step}: energy conserved\n").into_bytes()).collect();
+        let text: Vec<_> = (0..8000).flat_map(|step| format!("step {step}: energy conserved\n").into_bytes()).collect();
         let mut holed = noise.clone();
-        holed[100 << 10..300 << 10].fill(0);
+        holed[24 << 10..76 << 10].fill(0);
         let cases = [
             (field(&mut random), PLANAR, 0.66),
-            (words(|i| i), PLANAR, 0.01),
+            (words(|i| i), PLANAR, 0.02),
             (text, WHOLE, 0.1),
             (holed, WHOLE, 0.82),
             (noise, RAW, 1.001),

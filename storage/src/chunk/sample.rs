@@ -1,7 +1,7 @@
 //! Guesses from a small sample how well some bytes will compress.
 
 const WINDOWS: usize = 4;
-const WINDOW: usize = 384;
+const WINDOW: usize = 192;
 /// The least that [`Sample::of`] takes.
 pub(super) const SAMPLE_BYTES: usize = WINDOWS * WINDOW;
 
@@ -14,13 +14,13 @@ pub(super) struct Sample {
 
 impl Sample {
     pub fn of(bytes: &[u8]) -> Self {
-        let (mut counts, mut seen) = ([0u32; 256], [0u32; 1024]);
+        let (mut counts, mut seen) = ([0u32; 256], [0u32; 512]);
         let (mut repeats, mut recent) = (0u32, 0u32);
         for window in 0..WINDOWS {
             for &byte in &bytes[window * (bytes.len() - WINDOW) / (WINDOWS - 1)..][..WINDOW] {
                 counts[usize::from(byte)] += 1;
                 recent = recent << 8 | u32::from(byte);
-                let slot = &mut seen[(recent.wrapping_mul(0x9e37_79b1) >> 22) as usize];
+                let slot = &mut seen[(recent.wrapping_mul(0x9e37_79b1) >> 23) as usize];
                 repeats += u32::from(std::mem::replace(slot, recent) == recent);
             }
         }

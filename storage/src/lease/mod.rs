@@ -33,6 +33,8 @@ const POLL: Duration = Duration::from_millis(200);
 pub struct Lease {
     held: Arc<Held>,
     serial: AtomicU64,
+    /// Since the last commit. A slow node may have added files after they were first removed.
+    abandoned: Mutex<Vec<Attempt>>,
     /// Dropping the sender ends the thread, which answers by dropping its own.
     renewer: Option<(mpsc::Sender<()>, Mutex<mpsc::Receiver<()>>)>,
 }
@@ -196,7 +198,7 @@ impl Lease {
                 }
             }
         })?;
-        Ok(Self { held, serial: 0.into(), renewer: Some((stop, Mutex::new(ended))) })
+        Ok(Self { held, serial: 0.into(), abandoned: Mutex::default(), renewer: Some((stop, Mutex::new(ended))) })
     }
 
     pub fn generation(&self) -> u64 {
@@ -253,6 +255,10 @@ impl Lease {
         }
         written.map_err(store.failed("write", &key))?;
         let _ = self.protect(attempt.num);
+        let abandoned = std::mem::take(&mut *lock(&self.abandoned));
+        if !abandoned.is_empty() {
+            let _ = store.sweep(|other| other != attempt && abandoned.contains(&other));
+        }
         Ok(())
     }
 
@@ -262,7 +268,10 @@ impl Lease {
         match store.manifest(attempt.num) {
             // The commit took effect after all, so this is a whole checkpoint.
             Ok(manifest) if manifest.nodes.iter().filter_map(|node| node.id).any(|id| id.attempt == attempt) => Ok(()),
-            Ok(_) | Err(Error::NoCheckpoint { .. }) => store.sweep(|other| other == attempt),
+            Ok(_) | Err(Error::NoCheckpoint { .. }) => {
+                lock(&self.abandoned).push(attempt);
+                store.sweep(|other| other == attempt)
+            }
             Err(error) => Err(error),
         }
     }

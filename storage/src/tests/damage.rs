@@ -15,7 +15,9 @@ pub(super) fn varied_memory(round: u64) -> Memory {
 
 #[test]
 fn a_thousand_flips_truncations_and_deletions_are_detected_or_harmless() {
-    let (folder, store) = new_store();
+    // In memory, since the marks that are left for damage would each wait for the disk.
+    let folder = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap();
+    let store = Store::create(&location(folder.path())).unwrap();
     let nodes_in = |round| [varied_memory(round), memory([5, 6 + round], 500)];
     let (lease, mut base) = (store.acquire(Vec::new()).unwrap(), None);
     for round in 0..3 {

@@ -7,6 +7,7 @@ mod leases;
 mod pruning;
 mod sample;
 mod simulated_disk;
+mod tiers;
 
 use crate::{CHUNK_BYTES, Lease, Location, Manifest, NodeImage, Result, Store};
 use std::{collections::BTreeMap, path::Path, time::SystemTime};

@@ -1,5 +1,6 @@
 //! The job's life on one set of proxies: the event loop, and how it ends.
 
+mod flush;
 mod ranks;
 mod requests;
 mod rounds;
@@ -135,7 +136,7 @@ impl<'a> Session<'a> {
             while !session.is_over() {
                 session.turn()?;
             }
-            Ok(())
+            session.flush()
         });
         let lost = session.close();
         result?;

@@ -1,0 +1,130 @@
+//! The store as a user meets it: small checkpoints, retention, damage, and a prefix that moves.
+
+use ckpt_tests::{Cluster, Job, Mpi, Steps, program};
+use serde_json::json;
+use std::{fs, path::PathBuf};
+
+/// Takes a checkpoint after each of these steps.
+fn checkpoint_at(cluster: &Cluster, job: &mut Job, steps: impl IntoIterator<Item = u64>) {
+    for step in steps {
+        cluster.hold_at(step);
+        job.wait_for_step(step);
+        // Unlike a signal, the command returns only after retention has run.
+        cluster.run("ckpt checkpoint").assert_success();
+    }
+}
+
+fn data_files(cluster: &Cluster) -> Vec<PathBuf> {
+    fs::read_dir(cluster.path("checkpoints/data")).unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+fn data_bytes(cluster: &Cluster) -> u64 {
+    data_files(cluster).iter().map(|path| path.metadata().unwrap().len()).sum()
+}
+
+fn stored_bytes(cluster: &Cluster) -> Vec<u64> {
+    cluster.list().iter().map(|checkpoint| checkpoint["stored_bytes"].as_u64().unwrap()).collect()
+}
+
+#[test]
+fn a_twentieth_rewritten_adds_at_most_8_percent_also_after_growth_and_a_restart() {
+    let (cluster, app) = (Cluster::new(0), program("patches", Mpi::None));
+    let uninterrupted = cluster.run(&app).stdout;
+    cluster.hold_at(0);
+    let mut job = cluster.start(&format!("ckpt run -n 1 {app}"));
+    job.wait_for_stdout("start");
+    job.checkpoint();
+    checkpoint_at(&cluster, &mut job, [1, 2]);
+    job.kill();
+    let mut job = cluster.start("restart");
+    checkpoint_at(&cluster, &mut job, [3]);
+    job.kill();
+
+    let stored = stored_bytes(&cluster);
+    println!("stored bytes: {stored:?}");
+    assert!(stored.len() == 4 && stored[1..].iter().all(|bytes| bytes * 100 <= stored[0] * 8), "{stored:?}");
+    assert_eq!((data_files(&cluster).len(), data_bytes(&cluster)), (8, stored.iter().sum()));
+
+    (0..3).for_each(|num| fs::remove_file(cluster.path(format!("checkpoints/manifests/{num}.manifest"))).unwrap());
+    cluster.release();
+    cluster.run("restart").assert_resumed_after(3).assert_checksum(uninterrupted.split_whitespace().last().unwrap());
+}
+
+#[test]
+fn keep_and_prune_free_space_beside_the_running_job() {
+    let (cluster, app) = (Cluster::new(2), Steps::new(Mpi::Mpich4).with("--memory-mib 8"));
+    cluster.hold_at(0);
+    let mut job = cluster.start(&format!("ckpt run --ckpoint-keep 3 -hosts node1,node2 -n 2 {app}"));
+    checkpoint_at(&cluster, &mut job, 1..=4);
+    assert_eq!(cluster.checkpoints(), [1, 2, 3]);
+    let before = data_bytes(&cluster);
+
+    let plan = cluster.run("ckpt prune --ckpoint-keep 1 --dry-run --json").assert_success().json();
+    assert_eq!((&plan["removed"], &plan["kept"], data_bytes(&cluster)), (&json!([1, 2]), &json!([3]), before));
+    cluster.run("ckpt prune --ckpoint-keep 0").assert_code(125);
+    cluster.run("ckpt prune --ckpoint-keep 1").assert_success().assert_stdout("removed checkpoints 1-2, freed");
+    let (freed, two_rounds_of_heap) = (before - data_bytes(&cluster), 2 * (16 << 20));
+    assert!(freed >= two_rounds_of_heap && freed >= plan["freed_bytes"].as_u64().unwrap(), "{freed} bytes were freed");
+
+    checkpoint_at(&cluster, &mut job, [5]);
+    job.kill();
+    cluster.run("ckpt verify").assert_success().assert_stdout("checkpoint 3 is whole\ncheckpoint 4 is whole");
+    let table = cluster.run("ckpt list").stdout;
+    let columns: Vec<Vec<_>> = table.lines().map(|line| line.split_whitespace().take(2).collect()).collect();
+    assert_eq!(columns, [["NUM", "PARENT"], ["3", "2"], ["4", "3"]]);
+    cluster.release();
+    cluster.run("restart").assert_resumed_after(5).assert_checksum(&app.checksum(2));
+}
+
+#[test]
+fn damage_is_named_and_a_restart_falls_back_unless_given_the_number() {
+    let (cluster, app) = (Cluster::new(2), Steps::new(Mpi::Mpich4).with("--memory-mib 8"));
+    cluster.hold_at(0);
+    let mut job = cluster.start(&format!("ckpt run -hosts node1,node2 -n 2 {app}"));
+    checkpoint_at(&cluster, &mut job, 1..=3);
+    job.kill();
+    let name = |path: &PathBuf| path.file_name().unwrap().to_str().unwrap().to_owned();
+    let is_wanted = |name: &String| name.starts_with("1-") && name.ends_with("node1.pack");
+    let pack = data_files(&cluster).iter().map(name).find(is_wanted).unwrap();
+    for file in [format!("checkpoints/data/{pack}"), "checkpoints/manifests/2.manifest".into()] {
+        let mut bytes = fs::read(cluster.path(&file)).unwrap();
+        let middle = bytes.len() / 2;
+        bytes[middle] ^= 1;
+        fs::write(cluster.path(&file), bytes).unwrap();
+    }
+
+    let verified = cluster.run("ckpt verify");
+    verified.assert_code(1).assert_stdout("checkpoint 0 is whole\ncheckpoint 1 is damaged").assert_stdout(&pack);
+    let report = cluster.run("ckpt verify --ckpoint-num 2 --json").assert_code(1).json();
+    assert_eq!(report[0]["damage"][0]["file"], json!(cluster.path("checkpoints/manifests/2.manifest")));
+    cluster.run("ckpt prune --ckpoint-keep 1 --dry-run").assert_stderr("checkpoint 0 is kept");
+
+    cluster.release();
+    assert_eq!(cluster.run("restart --ckpoint-num 1").assert_code(125).assert_stderr(&pack).stdout, "");
+    let restarted = cluster.run("restart");
+    restarted.assert_stderr("2.manifest").assert_stderr(&pack).assert_stderr("falling back to checkpoint 0");
+    restarted.assert_resumed_after(1).assert_checksum(&app.checksum(2));
+}
+
+#[test]
+fn a_prefix_restarts_after_cp_rsync_and_mv_but_not_for_another_user() {
+    let (cluster, app) = (Cluster::new(0), Steps::new(Mpi::Mpich4));
+    cluster.hold_at(0);
+    let mut job = cluster.start(&format!("ckpt run -n 2 {app}"));
+    checkpoint_at(&cluster, &mut job, 1..=2);
+    // The job runs, so the copies hold a live lease. Its temporary files may vanish under the copier.
+    cluster.run("cp -r checkpoints copied");
+    cluster.run("rsync -a checkpoints/ synced/");
+    cluster.run("ckpt checkpoint --ckpoint-prefix copied").assert_code(125);
+    job.kill();
+    cluster.run("mv checkpoints moved").assert_success();
+
+    cluster.release();
+    for prefix in ["copied", "synced", "moved"] {
+        let restarted = cluster.run(&format!("restart --ckpoint-prefix {prefix}"));
+        restarted.assert_resumed_after(2).assert_checksum(&app.checksum(2));
+    }
+    let as_root = |line| cluster.command(line).as_root().run();
+    as_root("restart --ckpoint-prefix moved").assert_code(125).assert_stderr("--trust-owner");
+    as_root("ckpt verify --ckpoint-prefix moved --trust-owner").assert_success();
+}
