@@ -5,8 +5,12 @@
 use std::{env, fs, path::PathBuf, process::Command};
 
 /// Each package, and the file that it makes.
-const PARTS: [(&str, &str); 3] =
-    [("ckpt-job-root", "ckpt-job-root"), ("ckpt-preload", "libckpt_preload.so"), ("ckpt-probe", "libckpt_probe.so")];
+const PARTS: [(&str, &str); 4] = [
+    ("ckpt-criu-shim", "libckpt_criu_shim.so"),
+    ("ckpt-job-root", "ckpt-job-root"),
+    ("ckpt-preload", "libckpt_preload.so"),
+    ("ckpt-probe", "libckpt_probe.so"),
+];
 
 /// The outer build's lints and flags are not for these: `target-cpu=native` would tie images to one kind of host.
 const OUTER_SETTINGS: [&str; 5] =

@@ -14,6 +14,9 @@ const FILES: [(&str, &[u8]); 3] = [
     (paths::PROBE, include_bytes!(concat!(env!("OUT_DIR"), "/libckpt_probe.so"))),
 ];
 
+/// Preloaded into CRIU. It is in no image.
+pub const CRIU_SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libckpt_criu_shim.so"));
+
 /// Writes them into `scratch`, under the names in `ckpt_link::paths`.
 pub fn install(scratch: &Path) -> io::Result<()> {
     for (name, bytes) in FILES {

@@ -227,7 +227,7 @@ impl Proxy {
         if let (Some(criu::Failed { log, .. }), Some(store)) = (error.downcast_ref(), &self.store) {
             let name = format!("criu-node{}.log", self.id);
             if store.put_note(&name, log.as_bytes()).is_ok() {
-                cause += &format!(" (CRIU's full log: {}/{name})", store.location());
+                cause += &format!(" (CRIU's full log: {}/notes/{name})", store.location());
             }
         }
         let damaged = error

@@ -49,7 +49,7 @@ impl Worker {
         let mut command = Command::new(&criu.program);
         command.args(["--no-default-config", "swrk", "3"]).current_dir("/");
         // CRIU keeps what it has learnt of the kernel in XDG_RUNTIME_DIR.
-        command.env("XDG_RUNTIME_DIR", paths::WORK).env_remove("LD_PRELOAD").env_remove("CRIU_CONFIG_FILE");
+        command.env("XDG_RUNTIME_DIR", paths::WORK).env("LD_PRELOAD", shim()?).env_remove("CRIU_CONFIG_FILE");
         command.stdin(Stdio::null()).stdout(early_output.try_clone()?).stderr(early_output);
         let fds = [&[theirs.as_fd()], inherited].concat();
         let child = Spawn { fds: &fds, time: Some(time), powers: Powers::Criu }
@@ -144,6 +144,14 @@ impl Drop for Worker {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
+}
+
+fn shim() -> Result<PathBuf> {
+    let path = Path::new(paths::WORK).join("libckpt_criu_shim.so");
+    if !path.exists() {
+        fs::write(&path, crate::embedded::CRIU_SHIM)?;
+    }
+    Ok(path)
 }
 
 fn early_output_path() -> PathBuf {

@@ -9,6 +9,8 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::sync::OnceLock;
 
+/// Reaches only the user's own files. The job may hold one open for writing that is now read-only.
+const CAP_DAC_OVERRIDE: u32 = 1;
 const CAP_SETUID: libc::c_ulong = 7;
 const CAP_SETPCAP: u32 = 8;
 const CAP_SYS_PTRACE: u32 = 19;
@@ -71,7 +73,7 @@ impl Spawn<'_> {
                 setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
             }
             if powers == Powers::Criu {
-                keep_over_exec(&[CAP_SETPCAP, CAP_SYS_PTRACE, CAP_CHECKPOINT_RESTORE])?;
+                keep_over_exec(&[CAP_DAC_OVERRIDE, CAP_SETPCAP, CAP_SYS_PTRACE, CAP_CHECKPOINT_RESTORE])?;
             }
             Ok(())
         };
