@@ -67,6 +67,27 @@ static void acknowledge(MPI_Comm comm, int victims) {
     if (rank == 0) printf("acknowledged %#x\n", members(failed));
 }
 
+/* MPICH 3.4.3 drops whatever arrives in one read behind a notice of revocation. So repeat a message
+ * to each survivor until it answers that one has come through, and hence that the notice is behind it. */
+static void outlast_revocation(MPI_Comm comm, int victims) {
+    int size, heard = 0, answered = victims | 1 << rank, done = answered;
+    MPI_Comm_size(comm, &size);
+    for (; done != (1 << size) - 1; nap(2000)) {
+        for (int peer = 0; peer < size; peer++) {
+            int waiting, has_heard;
+            if (done >> peer & 1) continue;
+            while (!MPI_Iprobe(peer, 2, comm, &waiting, MPI_STATUS_IGNORE) && waiting) {
+                MPI_Recv(&has_heard, 1, MPI_INT, peer, 2, comm, MPI_STATUS_IGNORE);
+                heard |= 1 << peer;
+                answered |= has_heard << peer;
+            }
+            has_heard = heard >> peer & 1;
+            MPI_Send(&has_heard, 1, MPI_INT, peer, 2, comm);
+            done |= answered & 1 << peer;
+        }
+    }
+}
+
 static void recover(MPI_Comm work, MPI_Comm doomed, int victims) {
     int word, flag = ~(1 << rank), size, sum;
     int error = MPI_Recv(&word, 1, MPI_INT, __builtin_ctz(victims), 0, work, MPI_STATUS_IGNORE);
@@ -78,6 +99,7 @@ static void recover(MPI_Comm work, MPI_Comm doomed, int victims) {
     /* Rank 0 never sends this: only its revocation ends the wait. */
     error = rank == 0 ? MPIX_Comm_revoke(doomed) : MPI_Recv(&word, 1, MPI_INT, 0, 0, doomed, MPI_STATUS_IGNORE);
     require(class_of(error) == (rank == 0 ? MPI_SUCCESS : MPIX_ERR_REVOKED), "revoke did not reach everyone");
+    outlast_revocation(work, victims);
 
     MPI_Comm rest;
     require(!MPIX_Comm_shrink(work, &rest), "shrink failed");
@@ -114,7 +136,7 @@ int main(int count, char **arguments) {
     if (victims >> rank & 1) {
         while (readlink("ready", (char[4]){0}, 4) < 0 || !strcmp(arguments[1], "wait")) progress();
         if (!strcmp(arguments[1], "signal")) raise(SIGKILL);
-        exit(0);
+        exit(5);
     }
 #if defined(OPEN_MPI) || defined(ONLY_GET_FAILED)
     get_failed(victims);

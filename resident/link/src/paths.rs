@@ -20,3 +20,5 @@ pub const CALLS: &str = "calls";
 pub const LINK_IN_FD: i32 = 3;
 /// The job root writes the link to this pipe.
 pub const LINK_OUT_FD: i32 = 4;
+/// A rank finds its PMI server on this socket. Scripts use the numbers below 10 for themselves.
+pub const PMI_FD: i32 = 200;

@@ -1,12 +1,13 @@
-//! Finds out, from inside a rank, which MPI library it has loaded.
+//! What is particular to an MPI library and can only be done from inside a rank.
 //!
-//! The launcher cannot tell that of a script or an interpreter. This is preloaded into every rank,
-//! with or without a sandbox, and is on the path of no MPI call. It defines none of MPI's own
-//! names, as programs look those up to learn whether they have MPI.
+//! The launcher cannot tell which library a script or an interpreter will load. This is preloaded
+//! into every rank, with or without a sandbox. It defines none of MPI's own names, as programs look
+//! those up to learn whether they have MPI.
 
 mod loaded;
 mod mpich;
 mod open_mpi;
+mod ucx;
 
 use ckpt_link::call::{self, Call};
 use libc::c_int;

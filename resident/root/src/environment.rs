@@ -13,9 +13,6 @@ use std::{
     thread,
 };
 
-/// The descriptor on which a rank finds its PMI server. Shells keep those below 10 for scripts' own use.
-pub const PMI_FD: i32 = 200;
-
 /// A rank's environment.
 pub struct Environment(pub BTreeMap<OsString, OsString>);
 
@@ -40,7 +37,7 @@ impl Environment {
         this.preload(launch);
 
         // Open MPI ignores these, so even a rank that was taken for Open MPI's cannot run MPICH alone.
-        this.set("PMI_FD", PMI_FD.to_string());
+        this.set("PMI_FD", paths::PMI_FD.to_string());
         this.set("PMI_RANK", rank.to_string());
         this.set("PMI_SIZE", world.size().to_string());
         this.set("PMI_HOSTNAME", &node.host);

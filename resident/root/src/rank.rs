@@ -2,12 +2,15 @@
 
 use crate::{
     channel::Channel,
-    environment::{self, Environment, PMI_FD},
+    environment::{self, Environment},
     family,
     input::Input,
     output::Output,
 };
-use ckpt_link::message::{Exit, Launch, MpiStage, Program, Rank, Stream};
+use ckpt_link::{
+    message::{Exit, Launch, MpiStage, Program, Rank, Stream},
+    paths::PMI_FD,
+};
 use libc::{c_int, pid_t};
 use nix::{
     sched::{CpuSet, sched_setaffinity},

@@ -84,8 +84,6 @@ impl Node {
 
     fn serve(&mut self) -> io::Result<()> {
         loop {
-            self.link.flush()?;
-            self.wait()?;
             self.serve_calls();
             while let Some(message) = self.link.receive()? {
                 self.obey(message)?;
@@ -96,6 +94,9 @@ impl Node {
             self.carry_streams();
             self.report_exits();
             self.ranks.iter_mut().for_each(RankProcess::deliver_death_notice);
+            // Waiting comes last: the first messages may have been read together with the order to launch.
+            self.link.flush()?;
+            self.wait()?;
         }
     }
 
