@@ -3,7 +3,7 @@
 use crate::criu::{self, Criu, ReadyDump};
 use crate::files::{Captured, Files};
 use crate::freeze::{Freezer, Frozen};
-use crate::memory::{self, Buffer, Staged, pages};
+use crate::memory::{self, Buffer, Staged};
 use crate::network::{self, Network};
 use crate::sandbox::{self, Clocks, JOB_ROOT_PID, TimeNamespace};
 use crate::{host, peers::Peers, process, record};
@@ -123,18 +123,19 @@ impl Node {
     pub fn dump(&mut self, image: &ImageWriter, peers: &dyn Peers) -> Result<Snapshot> {
         let (job, since) = self.round.frozen.as_ref().context("the job is not frozen")?;
         let (dump, buffer, room_for_files) = self.round.ready.take().context("the round was not prepared")?;
-        let (clocks, images, pids) = (self.time.read()?, images_folder(), job.pids());
+        let clocks = self.time.read()?;
         let network = self.network.close(job, peers)?;
         tracing::debug!("network closed after {:?}", since.elapsed());
 
-        pages::discard_criu_copy(&images, pids.len())?;
-        dump.run(&self.files.externals(), peers).map_err(|mut error| {
-            error.downcast_mut::<criu::Failed>().into_iter().for_each(|failure| failure.blame(job));
-            error
-        })?;
-        tracing::debug!("CRIU done after {:?}", since.elapsed());
-        let runs = pages::take_over(&images, &pids)?;
-        let memory = memory::capture(job, &runs, buffer, image, peers)?;
+        let run_criu = || {
+            let mut outcome = dump.run(&self.files.externals(), peers);
+            if let Some(failure) = outcome.as_mut().err().and_then(anyhow::Error::downcast_mut::<criu::Failed>) {
+                failure.blame(job);
+            }
+            tracing::debug!("CRIU done after {:?}", since.elapsed());
+            outcome
+        };
+        let memory = memory::capture(job, &images_folder(), run_criu, buffer, image, peers)?;
         tracing::debug!("memory copied after {:?}", since.elapsed());
         let files = self.files.capture(job, image, room_for_files, peers)?;
         tracing::debug!("files copied after {:?}", since.elapsed());
@@ -146,7 +147,7 @@ impl Node {
             clocks,
             next_pid: sandbox::next_pid()?,
             network,
-            memory_bytes: runs.iter().map(|run| run.length() as u64).sum(),
+            memory_bytes: memory.bytes,
         };
         Ok(Snapshot { record, memory, files })
     }

@@ -1,5 +1,5 @@
-/* Keeps data in memory of every protection, in a child that shares it copy-on-write, and in a heap with
- * holes. Checks all of it when the gate opens. */
+/* Keeps data with holes in memory of every protection, in a private mapping of a file and in the heap, and
+ * has a child that shares it copy-on-write. Checks all of it when the gate opens. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdio.h>
@@ -8,9 +8,7 @@
 
 #include "gate.h"
 
-enum { WORDS = 3 << 17, BYTES = WORDS * 8, PAGE_WORDS = 512, AREAS = 6 };
-
-static uint64_t initialised[WORDS] = {1};
+enum { WORDS = 3 << 20, BYTES = WORDS * 8, PAGE_WORDS = 512, AREAS = 6 };
 
 /* Every third page stays untouched, or zero. */
 static uint64_t word(int area, int i, int generation) { return i / PAGE_WORDS % 3 ? mix(area + 8 * i + generation) : 0; }
@@ -21,11 +19,14 @@ static void fill(uint64_t *words, int area, int generation) {
     }
 }
 
-int main(int count, char **arguments) {
+int main(void) {
     int protections[AREAS] = {PROT_READ | PROT_WRITE, PROT_READ, PROT_NONE, PROT_READ | PROT_EXEC};
-    uint64_t *areas[AREAS], on_stack[WORDS] = {0};
+    uint64_t *areas[AREAS];
     for (int area = 0; area < 4; area++) areas[area] = mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    areas[4] = initialised, areas[5] = on_stack;
+    int file = open("backing", O_RDWR | O_CREAT, 0600);
+    if (ftruncate(file, BYTES) != 0) return 1;
+    areas[4] = mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0);
+    areas[5] = sbrk(BYTES);
     for (int area = 0; area < AREAS; area++) fill(areas[area], area, 0);
     for (int area = 0; area < 4; area++) mprotect(areas[area], BYTES, protections[area]);
     setlinebuf(stdout);
