@@ -13,7 +13,11 @@ use std::{
 fn bash(script: &str, arguments: &[&Path]) -> String {
     let mut command = Command::new("bash");
     let output = command.args(["-euo", "pipefail", "-c", script, "bash"]).args(arguments).output().unwrap();
-    assert!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{script}\n{}",
+        String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat())
+    );
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -96,22 +100,15 @@ fn the_deb_runs_the_main_job() {
 fn cargo_install_from_a_git_url_runs_the_main_job() {
     require!(Mpi::Mpich5);
     let cluster = Cluster::new(2);
-    let (prefix, scratch) = (cluster.mkdir("installed"), Path::new(env!("CARGO_TARGET_TMPDIR")));
-    // The tree is committed afresh, so that what is tested is what is there now. The build shares our
-    // compiled dependencies, but has its own folder for the binaries, which other tests are using.
-    let install = r#"cargo=$1 checkout=$2 prefix=$3 scratch=$4 source=$4/ckpt-install-test
-        remove_sources() { rm -rf "$source" "${CARGO_HOME:-$HOME/.cargo}"/git/{db,checkouts}/ckpt-install-test-*; }
-        trap remove_sources EXIT
-        remove_sources
-        mkdir -p "$source"
-        tar -C "$checkout" --exclude=.git --exclude=./target --exclude-caches-all -c . | tar -C "$source" -x --no-same-owner
-        cd "$source"
-        git init -q
-        git add -A
-        git -c user.name=test -c user.email=test@localhost commit -q --no-verify --no-gpg-sign -m 'The tree under test'
-        CARGO_BUILD_BUILD_DIR=$scratch/.. "$cargo" install --locked --debug --git "file://$source" ckpt \
-            --root "$prefix" --target-dir "$scratch/install-target""#;
-    bash(install, &[env!("CARGO").as_ref(), tools::checkout(), &prefix, scratch]);
+    let (prefix, scratch) = (cluster.mkdir("installed"), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+    let log = bash(
+        include_str!("../cargo-install.sh"),
+        &[env!("CARGO").as_ref(), tools::checkout(), scratch.path(), &prefix],
+    );
+    for package in ["ckpt", "ckpt-lib", "ckpt-storage"] {
+        assert!(log.contains(&format!("Compiling {package} v")), "{package} did not come from the repository:\n{log}");
+    }
+    scratch.close().unwrap();
     let home = cluster.run("printenv HOME").stdout;
     run_the_main_job(&cluster, &prefix, &Path::new(home.trim_end()).join(".local/share/ckpt/criu"));
 }
