@@ -33,6 +33,8 @@ pub struct Contact {
     pub(super) stack: String,
     /// All but loopback and link-local addresses; the one that the other hosts should use is first.
     pub(super) interfaces: Vec<Interface>,
+    /// libfabric uses these on hosts that have no IPv4. Proxies never choose one.
+    pub(super) link_local: Vec<IpAddr>,
     /// False where the first interface is only a guess.
     pub(super) certain: bool,
     /// Of the proxy's own listener.
@@ -43,6 +45,7 @@ impl Contact {
     /// `address` is this host's end of its connection to the launcher.
     pub(super) fn of_this_host(port: u16, address: IpAddr, iface: Option<&str>) -> Result<Self> {
         let mut interfaces = interfaces().context("cannot list the host's network interfaces")?;
+        let link_local = interfaces.extract_if(.., |own| is_link_local(own.ip)).map(|own| own.ip).collect();
         let chosen = |interface: &Interface| iface == Some(&interface.name);
         let faces_launcher = |interface: &Interface| interface.ip == address.to_canonical();
         interfaces.sort_by_key(|interface| (!chosen(interface), !faces_launcher(interface), interface.ip.is_ipv6()));
@@ -53,6 +56,7 @@ impl Contact {
             stack: format!("{} {namespace}", boot.trim()),
             certain: interfaces.first().is_some_and(|first| chosen(first) || faces_launcher(first)),
             interfaces,
+            link_local,
             port,
         })
     }
@@ -99,6 +103,16 @@ pub fn settle_main_addresses(contacts: &mut [Option<Contact>]) {
     }
 }
 
+pub fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+/// The interface that the kernel needs to be told with a link-local address of this host. Otherwise 0.
+pub fn scope_of(ip: IpAddr) -> u32 {
+    let interface = is_link_local(ip).then(|| interfaces().ok()?.into_iter().find(|own| own.ip == ip)).flatten();
+    interface.and_then(|own| nix::net::if_::if_nametoindex(own.name.as_str()).ok()).unwrap_or(0)
+}
+
 fn interfaces() -> nix::Result<Vec<Interface>> {
     let ip = |address: SockaddrStorage| {
         let v4 = address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
@@ -110,8 +124,7 @@ fn interfaces() -> nix::Result<Vec<Interface>> {
             IpAddr::V6(mask) => mask.to_bits().count_ones(),
         };
         let ip = ip(entry.address?)?;
-        let local = ip.is_loopback() || matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-        (!local).then_some(Interface { name: entry.interface_name, ip, prefix: prefix as u8 })
+        (!ip.is_loopback()).then_some(Interface { name: entry.interface_name, ip, prefix: prefix as u8 })
     });
     Ok(usable.collect())
 }

@@ -50,7 +50,7 @@ fn request(ends: Ends) -> Vec<u8> {
         IpAddr::V4(ip) => (u128::from(ip.to_bits()) << 96).to_be_bytes(),
         IpAddr::V6(ip) => ip.octets(),
     };
-    let (sequence_and_port, any_state, any_interface, any_cookie) = ([0; 8], [0xff; 4], [0; 4], [0xff; 8]);
+    let (sequence_and_port, any_state, any_cookie) = ([0; 8], [0xff; 4], [0xff; 8]);
     let fields: [&[u8]; 12] = [
         &REQUEST_BYTES.to_ne_bytes(),
         &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
@@ -62,7 +62,7 @@ fn request(ends: Ends) -> Vec<u8> {
         &ends.peer.port().to_be_bytes(),
         &octets(ends.local.ip()),
         &octets(ends.peer.ip()),
-        &any_interface,
+        &super::contact::scope_of(ends.local.ip()).to_ne_bytes(),
         &any_cookie,
     ];
     fields.concat()

@@ -2,7 +2,7 @@
 
 use super::{
     mesh::{GLANCE, PATIENCE},
-    socket::{State, Tcp, stream_for, wait_for},
+    socket::{Ends, State, Tcp, stream_for, wait_for},
 };
 use nix::poll::PollFlags;
 use socket2::Socket;
@@ -65,10 +65,11 @@ pub fn await_connection(socket: &Socket, patience: Duration, pointless: impl Fn(
 }
 
 /// Connects the job's `socket` to a new one of ours on this host, and gives ours.
-pub fn attach(socket: &Socket) -> io::Result<Socket> {
+/// If it was connected on this host `before`, it uses that address again, as it may be tied to the interface.
+pub fn attach(socket: &Socket, before: Option<Ends>) -> io::Result<Socket> {
     socket.disconnect()?;
     let bound = socket.local()?.ip();
-    let ip = if !bound.is_unspecified() { bound } else { loopback_for(socket)? };
+    let ip = if bound.is_unspecified() { before.map_or(loopback_for(socket)?, |ends| ends.local.ip()) } else { bound };
     let listener = stream_for(ip)?;
     listener.bind_to(SocketAddr::new(ip, 0))?;
     listener.listen(libc::SOMAXCONN)?;

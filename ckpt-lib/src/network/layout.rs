@@ -1,7 +1,7 @@
 //! Where each node was first launched and where it is now, and the table entries that follow.
 
 use super::{
-    contact::{Contact, Interface},
+    contact::{Contact, Interface, is_link_local},
     socket::Ends,
 };
 use ckpt_link::{
@@ -21,11 +21,17 @@ const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6
 pub struct Home {
     stack: String,
     interfaces: Vec<Interface>,
+    #[serde(default)]
+    link_local: Vec<IpAddr>,
 }
 
 impl From<&Contact> for Home {
     fn from(contact: &Contact) -> Self {
-        Self { stack: contact.stack.clone(), interfaces: contact.interfaces.clone() }
+        Self {
+            stack: contact.stack.clone(),
+            interfaces: contact.interfaces.clone(),
+            link_local: contact.link_local.clone(),
+        }
     }
 }
 
@@ -49,6 +55,10 @@ struct Site {
 impl Site {
     /// Today's address for one of the home's.
     fn real(&self, known: IpAddr) -> IpAddr {
+        // The nodes may no longer share a link.
+        if is_link_local(known) {
+            return self.contact.main_address(true);
+        }
         let Some(old) = self.home.interfaces.iter().find(|interface| interface.ip == known) else { return known };
         if self.contact.has(known) {
             return known;
@@ -58,8 +68,10 @@ impl Site {
         self.contact.interfaces.iter().find(alike).map_or(self.contact.main_address(known.is_ipv6()), |new| new.ip)
     }
 
-    fn addresses(&self) -> impl Iterator<Item = (&Interface, IpAddr)> {
-        self.home.interfaces.iter().map(|known| (known, self.real(known.ip)))
+    /// Each known address, with the real one.
+    fn addresses(&self) -> impl Iterator<Item = (IpAddr, IpAddr)> {
+        let all = self.home.interfaces.iter().map(|interface| interface.ip).chain(self.home.link_local.iter().copied());
+        all.map(|known| (known, self.real(known)))
     }
 }
 
@@ -86,7 +98,10 @@ impl Layout {
                 taken.extend(free.into_iter().flat_map(marks));
                 free.unwrap_or_default()
             });
-            contact.interfaces.iter().for_each(|interface| by_address.entry(interface.ip).or_default().push(id));
+            for ip in contact.interfaces.iter().map(|interface| interface.ip).chain(contact.link_local.iter().copied())
+            {
+                by_address.entry(ip).or_default().push(id);
+            }
             sites.insert(id, Site { contact, home, remainder });
         }
         let stack = &sites[&node].contact.stack;
@@ -160,7 +175,7 @@ impl Layout {
     /// The address table after a restart, but for connections. It is empty if nothing has moved.
     pub fn entries(&self, rebound: &[Rebound]) -> HashMap<String, String> {
         let mut entries = HashMap::new();
-        let in_place = |site: &Site| site.addresses().all(|(known, real)| known.ip == real);
+        let in_place = |site: &Site| site.addresses().all(|(known, real)| known == real || is_link_local(known));
         if self.modulus == 1 && self.sites.values().all(in_place) && rebound.iter().all(|s| s.known == s.real) {
             return entries;
         }
@@ -180,20 +195,20 @@ impl Layout {
         if known.is_loopback() || known.is_unspecified() {
             return at_home && site.contact.stack == own.contact.stack;
         }
-        at_home || own.home.interfaces.iter().all(|interface| interface.ip != known)
+        at_home || own.addresses().all(|(ours, _)| ours != known)
     }
 
     fn add_hosts(&self, entries: &mut HashMap<String, String>) {
         let mut seen = HashSet::new();
         for site in self.sites.values().filter(|site| seen.insert((&site.home.stack, &site.contact.stack))) {
-            for (known, real) in site.addresses().filter(|(known, _)| self.names(site, known.ip)) {
-                for (key, host) in [(Key::RealHost(known.ip), real), (Key::KnownHost(real), known.ip)] {
+            for (known, real) in site.addresses().filter(|&(known, _)| self.names(site, known)) {
+                for (key, host) in [(Key::RealHost(known), real), (Key::KnownHost(real), known)] {
                     let value = entries.entry(key.to_string()).or_default();
                     *value += &format!("{}{} {host}", if value.is_empty() { "" } else { " " }, site.remainder);
                 }
             }
         }
-        let mut own: Vec<_> = self.own().addresses().collect();
+        let mut own: Vec<_> = self.own().home.interfaces.iter().map(|known| (known, self.real(known.ip))).collect();
         own.sort_by_key(|(known, real)| known.ip.is_ipv6() != real.is_ipv6());
         for (known, real) in own {
             entries.entry(Key::Interface(real).to_string()).or_insert(format!("{} {}", known.ip, known.prefix));
@@ -204,7 +219,7 @@ impl Layout {
         let (site, protocol, ip) = (&self.sites[&socket.node], socket.protocol, socket.known.ip());
         let mut addresses = vec![(ip, socket.real.ip())];
         if ip.is_unspecified() {
-            let all = site.addresses().map(|(known, real)| (known.ip, real)).chain(LOOPBACKS.map(|ip| (ip, ip)));
+            let all = site.addresses().chain(LOOPBACKS.map(|ip| (ip, ip)));
             addresses.extend(all.filter(|(known, _)| socket.dual_stack || known.is_ipv6() == ip.is_ipv6()));
         }
         for (known, real) in addresses.into_iter().rev().filter(|&(known, _)| self.names(site, known)) {

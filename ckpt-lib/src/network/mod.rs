@@ -21,6 +21,8 @@ mod saved;
 mod socket;
 mod survey;
 mod table;
+#[cfg(test)]
+mod tests;
 
 pub use {contact::Contact, saved::Saved};
 

@@ -28,8 +28,11 @@ const PROTOCOL: u32 = 5;
 const STATE: u32 = 6;
 const SOURCE_PORT: u32 = 7;
 const DESTINATION_PORT: u32 = 8;
+const OPTIONS: u32 = 14;
 const INTERFACE: u32 = 17;
 const SHUTDOWN: u32 = 19;
+/// In `sk_opts_entry`.
+const BOUND_DEVICE: u32 = 15;
 const TCP_CLOSE: u64 = 7;
 
 /// Takes addresses and state from the TCP and UDP sockets in CRIU's images, since the addresses may be gone or taken.
@@ -47,6 +50,10 @@ pub fn blank_sockets(images: &Path) -> Result<()> {
             socket.set_number(SOURCE_PORT, 0);
             socket.set_number(DESTINATION_PORT, 0);
             socket.clear(INTERFACE);
+            if let Some(mut options) = socket.message(OPTIONS)? {
+                options.clear(BOUND_DEVICE);
+                socket.set_message(OPTIONS, &options)?;
+            }
             file.set_message(INET_SOCKET, &socket)?;
         }
         Ok(())

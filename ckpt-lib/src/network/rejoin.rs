@@ -222,7 +222,7 @@ impl Rejoin<'_> {
         match joint.outer {
             Some(outer) if end.saved.queued => drop(outers.insert(joint.index, (outer, joint.resend))),
             Some(outer) => {
-                let (inner, unread) = (attach(end.socket()?)?, std::mem::take(&mut end.saved.unread));
+                let (inner, unread) = (attach(end.socket()?, end.real)?, std::mem::take(&mut end.saved.unread));
                 self.node.relays.add(Relay::between(inner, outer, unread, joint.resend)?);
             }
             None => {}

@@ -81,12 +81,16 @@ fn give_back(node: &Node, end: &mut End) -> io::Result<Option<Ends>> {
     if !restored && !end.emptied {
         return Ok(end.real);
     }
-    let (unread, socket) = (std::mem::take(&mut end.saved.unread), end.socket()?);
+    let unread = std::mem::take(&mut end.saved.unread);
+    let socket = end.socket.as_ref().ok_or(io::ErrorKind::NotConnected)?;
     let length = unread.len();
     match end.saved.far {
         Far::Job { .. } => {}
-        Far::Connecting if connect_again(node, socket, end.saved.ends.peer).is_ok() => {}
-        far => node.relays.add(Relay::stand_in(attach(socket)?, unread, ends_in_reset(far))?),
+        Far::Connecting if connect_again(node, socket, end.saved.ends.peer).is_ok() => {
+            // It has a new port, by which the other end will know it.
+            end.saved.ends.local = node.table.known_local(Protocol::Tcp, socket.local()?);
+        }
+        far => node.relays.add(Relay::stand_in(attach(socket, end.real)?, unread, ends_in_reset(far))?),
     }
     if end.saved.shut.read {
         await_bytes(socket, length)?;

@@ -235,7 +235,11 @@ fn usable_form(socket: &Socket, address: SocketAddr) -> io::Result<SockAddr> {
     if ipv6 && address.is_ipv4() && socket.only_v6()? {
         socket.set_only_v6(false)?;
     }
-    Ok(for_family(address, ipv6).into())
+    let mut usable = for_family(address, ipv6);
+    if let SocketAddr::V6(usable) = &mut usable {
+        usable.set_scope_id(super::contact::scope_of(address.ip()));
+    }
+    Ok(usable.into())
 }
 
 fn internet(address: &SockAddr) -> io::Result<SocketAddr> {

@@ -53,7 +53,7 @@ before! {
     [__openat_2 __openat64_2] (at: c_int, path: Text, flags: c_int) -> c_int { opening(at, path, flags) }
     [creat creat64] (path: Text, mode: mode_t) -> c_int { opening(AT_FDCWD, path, EMPTYING) }
     [truncate truncate64] (path: Text, length: off_t) -> c_int { opening(AT_FDCWD, path, libc::O_WRONLY) }
-    [fopen fopen64] (path: Text, mode: Text) -> *mut FILE { opening(AT_FDCWD, path, stream_flags(mode)) }
+    [fopen64] (path: Text, mode: Text) -> *mut FILE { opening(AT_FDCWD, path, stream_flags(mode)) }
     [freopen freopen64] (path: Text, mode: Text, stream: *mut FILE) -> *mut FILE {
         opening(AT_FDCWD, path, stream_flags(mode))
     }

@@ -5,7 +5,7 @@
 
 use super::{Links, Raw, fail};
 use ckpt_link::addresses::{Key, Table};
-use libc::{c_int, c_ulong, c_void, ifaddrs, ifconf, ifreq, sockaddr, sockaddr_in, sockaddr_in6};
+use libc::{FILE, c_char, c_int, c_ulong, c_void, ifaddrs, ifconf, ifreq, sockaddr, sockaddr_in, sockaddr_in6};
 use std::{
     ffi::CStr,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
@@ -26,7 +26,7 @@ unsafe fn disguise(address: *mut sockaddr, netmask: *mut sockaddr) -> bool {
     let raw = unsafe { Raw::copy_of(address, length) };
     let Some(real) = raw.get().map(|address| address.ip()) else { return true };
     let Some((known, prefix)) = Links.interface(real).filter(|(known, _)| known.is_ipv6() == real.is_ipv6()) else {
-        return real.is_loopback() || matches!(real, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        return real.is_loopback();
     };
     let bits = !u128::MAX.checked_shr(prefix.into()).unwrap_or(0);
     let mask = if known.is_ipv6() { Ipv6Addr::from(bits).into() } else { Ipv4Addr::from((bits >> 96) as u32).into() };
@@ -137,6 +137,44 @@ unsafe fn disguise_list(list: &mut ifconf) {
         }
     }
     list.ifc_len = (kept * size_of::<ifreq>()) as c_int;
+}
+
+/// `fopen64` is the same function on x86-64, and its stand-in watches for files that are written.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn fopen(path: *const c_char, mode: *const c_char) -> *mut FILE {
+    // SAFETY: the caller's own arguments.
+    address_list(path).unwrap_or_else(|| unsafe { libc::fopen64(path, mode) })
+}
+
+/// Stands in for the file from which Open MPI and PMIx take IPv6 addresses.
+fn address_list(path: *const c_char) -> Option<*mut FILE> {
+    const LIST: &CStr = c"/proc/net/if_inet6";
+    // SAFETY: `fopen` takes a C string.
+    if path.is_null() || unsafe { CStr::from_ptr(path) } != LIST {
+        return None;
+    }
+    // Read at once even before any move, so that no restart falls between two of its lines.
+    let text = Links::steadily(|| {
+        let text = std::fs::read_to_string(LIST.to_str().ok()?).ok()?;
+        Some(if has_moved() { text.lines().filter_map(disguise_line).collect() } else { text })
+    })?;
+    // SAFETY: the stream has its own buffer, with room for the text and a NUL.
+    unsafe {
+        let stream = libc::fmemopen(std::ptr::null_mut(), text.len() + 1, c"w+".as_ptr()).as_mut()?;
+        libc::fwrite(text.as_ptr().cast(), 1, text.len(), stream);
+        libc::rewind(stream);
+        Some(stream)
+    }
+}
+
+/// A line has the address, the interface's index, the prefix length and more, in hexadecimal.
+fn disguise_line(line: &str) -> Option<String> {
+    let [address, index, _, rest] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else { return None };
+    let real = Ipv6Addr::from(u128::from_str_radix(address, 16).ok()?);
+    match Links.interface(real.into()) {
+        Some((IpAddr::V6(known), prefix)) => Some(format!("{:032x} {index} {prefix:02x} {rest}\n", known.to_bits())),
+        _ => real.is_loopback().then(|| format!("{line}\n")),
+    }
 }
 
 /// UCX gives up on a peer if the kernel has no route to it, as it need not have to a known address.

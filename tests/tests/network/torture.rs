@@ -1,0 +1,131 @@
+//! Checkpoints at random moments, and chains of restarts from random ones onto random hosts.
+//!
+//! `CKPT_TORTURE_CHECKPOINTS`, `CKPT_TORTURE_RESTARTS` and `CKPT_TORTURE_SEED` set the run.
+
+use crate::Stack;
+use ckpt_tests::{Cluster, ClusterOptions, Job, Mpi, Signal, Steps, require, wait_until};
+use fastrand::Rng;
+use std::{fs, thread, time::Duration};
+
+const HOSTS: usize = 4;
+const STEPS: u64 = 5;
+const CHAIN: usize = 5;
+const STACKS: [Stack; 4] = [Stack::MpichOfi, Stack::OpenMpi5, Stack::MpichUcx, Stack::OpenMpi4];
+const PATTERNS: [&str; 6] = ["mixed", "ring", "all", "shift", "collective", "fanin"];
+
+struct Torture {
+    cluster: Cluster,
+    random: Rng,
+    per_run: usize,
+    checkpoints: usize,
+    restarts: usize,
+}
+
+impl Torture {
+    /// A launch, and then a chain of restarts, each from a checkpoint that the run before it took.
+    fn episode(&mut self, stack: Stack) {
+        // UCX hangs in a many-to-one pattern under its own launcher too.
+        let patterns = if stack == Stack::MpichUcx { &PATTERNS[1..5] } else { &PATTERNS[..] };
+        let (pattern, kib) = (self.pick(patterns), self.pick(&[1, 64, 1024]));
+        let app = Steps::new(stack.mpi()).with(&format!("--steps {STEPS} --pattern {pattern} --message-kib {kib}"));
+        let (nodes, per_node) = self.pick(&[(2, 1), (3, 1), (2, 2)]);
+        let (ranks, hosts) = (nodes * per_node, self.hosts(nodes));
+        let checksum = app.checksum(ranks);
+
+        self.cluster.hold_at(0);
+        let mut job = stack.run(&self.cluster, &format!("{hosts} -ppn {per_node} -n {ranks} {app}")).start();
+        for link in 1.. {
+            let (held, ending) = self.torment(&mut job);
+            job.wait().assert_checksum(&checksum);
+            let count = self.random.usize(1..=nodes);
+            let hosts = self.hosts(count);
+            if link > CHAIN {
+                // From the job's last moments, which may be after it has printed its result.
+                if let Some(last) = self.random.choice(ending) {
+                    let outcome = self.cluster.run(&format!("restart --ckpoint-num {last} {hosts}"));
+                    outcome.assert_success();
+                    assert!(!outcome.stdout.contains("checksum") || outcome.stdout.contains(&checksum));
+                    self.restarts += 1;
+                }
+                break;
+            }
+            let checkpoint = self.pick(&held);
+            self.cluster.hold_at(0);
+            job = self.cluster.start(&format!("restart --ckpoint-num {checkpoint} {hosts}"));
+            self.restarts += 1;
+        }
+        self.cluster.assert_nothing_left();
+        fs::remove_dir_all(self.cluster.path("checkpoints")).unwrap();
+    }
+
+    /// Gives the checkpoints from before the job was let run to its end, and those from after.
+    fn torment(&mut self, job: &mut Job) -> (Vec<u64>, Vec<u64>) {
+        // As soon as there is a rank, so that the first ones fall in MPI_Init.
+        job.wait_for("a rank", |_| self.cluster.processes_named("steps").pop());
+        let mut held = Vec::new();
+        for _ in 0..self.per_run {
+            self.dawdle();
+            held.push(job.checkpoint());
+            self.cluster.hold_at(self.random.u64(..STEPS));
+        }
+        self.cluster.release();
+        while job.is_running() {
+            self.dawdle();
+            let earlier = job.rounds().len();
+            job.signal(Signal::SIGUSR1);
+            wait_until("a checkpoint or the job's end", || job.rounds().len() > earlier || !job.is_running());
+        }
+        job.wait();
+        let mut ending = Vec::new();
+        for round in job.rounds().into_iter().skip(held.len()) {
+            match round {
+                Ok(checkpoint) => ending.push(checkpoint),
+                Err(line) => assert!(line.contains("the job ended first"), "{line}"),
+            }
+        }
+        self.checkpoints += held.len() + ending.len();
+        (held, ending)
+    }
+
+    /// This picks the moment; nothing is being waited for.
+    fn dawdle(&mut self) {
+        thread::sleep(Duration::from_micros(self.random.u64(..40_000)));
+    }
+
+    fn hosts(&mut self, count: usize) -> String {
+        let mut names: Vec<_> = (1..=HOSTS).map(|host| format!("node{host}")).collect();
+        self.random.shuffle(&mut names);
+        format!("--launcher-exec test-rsh -hosts {}", names[..count].join(","))
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.random.usize(..choices.len())]
+    }
+}
+
+#[test]
+fn no_wrong_answer_and_no_hang() {
+    require!(Mpi::Mpich5, Mpi::OpenMpi5, Mpi::OpenMpi4);
+    let (checkpoints, restarts) =
+        (setting("CKPT_TORTURE_CHECKPOINTS", 100usize), setting("CKPT_TORTURE_RESTARTS", 20usize));
+    let seed = setting("CKPT_TORTURE_SEED", 1);
+    let mut torture = Torture {
+        cluster: Cluster::with(HOSTS, ClusterOptions { without_sshd: true, ..Default::default() }),
+        random: Rng::with_seed(seed),
+        per_run: (checkpoints * CHAIN / (restarts.max(1) * (CHAIN + 1))).max(1),
+        checkpoints: 0,
+        restarts: 0,
+    };
+    for stack in STACKS.into_iter().cycle() {
+        if torture.checkpoints >= checkpoints && torture.restarts >= restarts {
+            break;
+        }
+        torture.episode(stack);
+        println!("seed {seed}: {} checkpoints and {} restarts so far", torture.checkpoints, torture.restarts);
+    }
+}
+
+/// A number from the environment.
+fn setting<T: std::str::FromStr>(name: &str, default: T) -> T {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
+}
