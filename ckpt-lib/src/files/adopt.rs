@@ -119,7 +119,7 @@ impl<'a> Mover<'a> {
 
     fn adopt(&mut self, orphan: &Orphan, other_name: Option<PathBuf>) -> Result<()> {
         for open in &orphan.open {
-            ensure!(!open.locked, "it is both mapped and locked");
+            ensure!(open.locks.is_empty(), "it is both mapped and locked");
             ensure!(open.fd.is_some() || !is_memfd(open), "it is a memfd that is run as a program");
         }
         if let Some(path) = other_name {

@@ -141,12 +141,13 @@ impl<'a> Capture<'a> {
             inventory.folders.iter().chain(&inventory.temporary).map(|folder| folder.as_path()),
         );
         record.needed = inventory.folders.iter().filter_map(|folder| RealPath::new(folder).ok()).collect();
+        record.locks = inventory.locks.into_iter().collect();
         Ok(Captured { record, ..self.captured })
     }
 
     fn private_files(&mut self, record: &mut Record) -> Result<()> {
         let ours = |entry: &walkdir::DirEntry| {
-            [WORK, "/dev/shm/.ckpt/addresses"].iter().any(|path| entry.path() == Path::new(path))
+            [WORK, ckpt_link::addresses::TABLE].iter().any(|path| entry.path() == Path::new(path))
         };
         let mut first_names: HashMap<u64, RealPath> = HashMap::new();
         for entry in

@@ -118,7 +118,7 @@ impl<'a> Stored<'a> {
     }
 
     /// Gives `take` every stored stretch, in any order.
-    pub(super) fn unpack(&self, take: impl Fn(u64, &[u8]) -> Result<()> + Sync) -> Result<()> {
+    pub fn unpack(&self, take: impl Fn(u64, &[u8]) -> Result<()> + Sync) -> Result<()> {
         in_parallel(self.extents, |extent| {
             let mut bytes = vec![0; extent.length()];
             self.image.read(extent, &mut bytes)?;

@@ -2,6 +2,7 @@
 
 use super::{
     Scope,
+    lock::Lock,
     record::RealPath,
     survey::{Open, Survey, former, is_nfs_remnant},
 };
@@ -54,6 +55,7 @@ pub struct Inventory {
     pub inputs: BTreeMap<RealPath, Input>,
     /// By CRIU's name for a file that it is to leave to us.
     pub nameless: BTreeMap<String, Nameless>,
+    pub locks: BTreeSet<(RealPath, Lock)>,
     pub folders: BTreeSet<PathBuf>,
     pub temporary: BTreeSet<PathBuf>,
     /// The outputs and the private files, by device and inode.
@@ -102,6 +104,7 @@ impl Inventory {
         }
         for open in survey.open.iter().filter(|open| open.named && scope.covers(&open.path)) {
             let path = RealPath::new(&open.path)?;
+            self.locks.extend(open.locks.iter().map(|&lock| (path.clone(), lock)));
             if open.status.is_dir() {
                 self.folders.insert(open.path.clone());
             } else if open.status.file_type().is_fifo() {
@@ -131,7 +134,7 @@ impl Inventory {
             self.add_nameless(job, open, scope)?;
         }
         self.folders.extend(survey.folders.iter().map(|folder| former(folder).to_owned()));
-        let temporary = survey.temporary.iter().map(PathBuf::as_path).chain(["/tmp", "/var/tmp"].map(Path::new));
+        let temporary = survey.temporary.iter().map(PathBuf::as_path).chain([Path::new("/tmp")]);
         self.temporary =
             temporary.filter(|folder| folder.is_absolute()).filter_map(|folder| folder.canonicalize().ok()).collect();
         Ok(())

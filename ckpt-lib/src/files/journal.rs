@@ -37,6 +37,8 @@ use std::{
 /// The job waits while a file is copied, so only small ones are, and only so much in one run.
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_RUN_BYTES: u64 = 256 << 20;
+/// Each copy waits for the disk, so even a tiny file counts for this much.
+const MIN_COUNTED_BYTES: u64 = 32 << 10;
 
 /// One record of a journal.
 #[derive(Debug, Serialize, Deserialize)]
@@ -47,6 +49,7 @@ struct Note {
     since: i64,
     appends: bool,
     replaces: bool,
+    moves: bool,
 }
 
 /// What one node's journals say of a path.
@@ -58,6 +61,8 @@ pub struct Touched {
     pub only_appended: bool,
     /// The job's first change did away with the old contents.
     pub replaced: bool,
+    /// It went, or came, with a folder that was renamed.
+    pub moved: bool,
 }
 
 fn journal_name(journal: u64, run: u32) -> String {
@@ -77,9 +82,16 @@ pub fn read(store: &Store, journal: u64) -> Result<BTreeMap<RealPath, Touched>> 
         while let Ok(Some(note)) = frame::read::<Note>(&mut rest) {
             let sound = !is_system(&note.path) && !matches!(note.before, Some(State::HardLink(_)));
             ensure!(sound, "the journal {} is not sound: it lists {}", journal_name(journal, run), note.path);
-            let first =
-                Touched { before: note.before, since: note.since, only_appended: true, replaced: note.replaces };
-            paths.entry(note.path).or_insert(first).only_appended &= note.appends;
+            let first = Touched {
+                before: note.before,
+                since: note.since,
+                only_appended: true,
+                replaced: note.replaces,
+                moved: false,
+            };
+            let touched = paths.entry(note.path).or_insert(first);
+            touched.only_appended &= note.appends;
+            touched.moved |= note.moves;
         }
     }
     Ok(paths)
@@ -256,20 +268,21 @@ impl Writer {
             }
             _ => self.shared.last_pause.load(SeqCst),
         };
-        let replaces = matches!(entry.change, Change::Replace | Change::MoveFolder);
-        Ok(Note { path, before, since, appends: entry.change == Change::Append, replaces })
+        let moves = entry.change == Change::MoveFolder;
+        let replaces = moves || entry.change == Change::Replace;
+        Ok(Note { path, before, since, appends: entry.change == Change::Append, replaces, moves })
     }
 
     fn preserve(&mut self, path: &Path) -> Result<FileState> {
         let file = contents::open(path)?;
         let status = file.metadata()?;
         let mut stamp = Stamp::of(&status);
-        let contents = if stamp.length <= MAX_FILE_BYTES.min(self.room).min(self.scope.size_limit) {
+        let contents = if stamp.length <= MAX_FILE_BYTES.min(self.scope.size_limit) && stamp.length < self.room {
             let mut bytes = Vec::new();
             stamp.length = (&file).take(stamp.length).read_to_end(&mut bytes)? as u64;
             let digest = Sha256::digest(&bytes).into();
             self.store.put_note(&contents_name(self.shared.board.journal.load(SeqCst), &digest), &bytes)?;
-            self.room -= stamp.length;
+            self.room = self.room.saturating_sub(stamp.length.max(MIN_COUNTED_BYTES));
             Contents::Note(digest)
         } else {
             Contents::Unsaved { only_appended: true, tail: contents::tail(&file, stamp.length)? }

@@ -9,6 +9,7 @@ pub mod contents;
 mod inventory;
 pub mod journal;
 pub mod kept;
+pub mod lock;
 pub mod place;
 pub mod record;
 mod remote;
@@ -133,7 +134,7 @@ impl Files {
 }
 
 /// Lets other hosts see what this one has written.
-fn flush(path: &Path) -> Result<()> {
+pub fn flush(path: &Path) -> Result<()> {
     let file = contents::open(path)?;
     if place::Place::of(&file)?.disk.is_none() {
         file.sync_data()?;

@@ -1,6 +1,6 @@
 //! What a node's image says about files. This is a stored format, and is checked as it is read.
 
-use super::place::Place;
+use super::{lock::Lock, place::Place};
 use anyhow::{Context, Result, ensure};
 use ckpt_link::paths::{SHM, WORK};
 use ckpt_storage::ImageReader;
@@ -38,6 +38,7 @@ pub struct Record {
     pub segments: Vec<Segment>,
     /// The folders without which CRIU cannot restore: working folders, and those of sockets.
     pub needed: Vec<RealPath>,
+    pub locks: Vec<(RealPath, Lock)>,
     /// Never to be touched.
     pub excluded: Vec<RealPath>,
 }

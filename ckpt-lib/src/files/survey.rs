@@ -1,5 +1,6 @@
 //! What the frozen job has open and mapped, from `/proc`.
 
+use super::lock::Lock;
 use crate::{freeze::Frozen, process};
 use anyhow::{Context, Result};
 use std::{
@@ -27,7 +28,7 @@ pub struct Open {
     pub flags: i32,
     pub position: u64,
     pub mount: u32,
-    pub locked: bool,
+    pub locks: Vec<Lock>,
 }
 
 impl Open {
@@ -168,7 +169,7 @@ impl Surveyor {
             flags: i32::from_str_radix(field("flags:")?, 8)?,
             position: field("pos:")?.parse().unwrap_or_default(),
             mount: field("mnt_id:")?.parse()?,
-            locked: field("lock:").is_ok(),
+            locks: info.lines().filter_map(Lock::parse).collect(),
         });
         Ok(())
     }

@@ -6,29 +6,34 @@ use super::{
     source::{Source, set_attributes},
 };
 use anyhow::{Result, bail};
-use ckpt_lib::files::record::{RealPath, State};
+use ckpt_lib::files::{
+    flush,
+    record::{RealPath, State},
+};
 use nix::sys::stat::Mode;
 use std::{
     fmt,
     fs::{self, DirBuilder, File, Permissions},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 pub struct Change {
     pub path: RealPath,
     pub wanted: State,
     pub action: Action,
+    /// The nearest folder above it that is not itself to go.
+    pub home: PathBuf,
 }
 
 impl Change {
     /// The first half: takes away what is in the way, and keeps a copy of what will be overwritten.
     pub fn clear(&self, keeper: &mut Keeper) -> Result<()> {
         match (self.action, &self.wanted) {
-            (Action::Replace, _) => keeper.take(&self.path),
-            (Action::Rewrite { length_now: 1.. }, _) => keeper.copy(&self.path, 0),
+            (Action::Replace, _) => keeper.take(&self.path, &self.home),
+            (Action::Rewrite { length_now: 1.. }, _) => keeper.copy(&self.path, &self.home, 0),
             (Action::Resize { length_now }, State::File(saved)) if length_now > saved.stamp.length => {
-                keeper.copy(&self.path, saved.stamp.length)
+                keeper.copy(&self.path, &self.home, saved.stamp.length)
             }
             _ => Ok(()),
         }
@@ -58,6 +63,9 @@ impl Change {
                 }
             }
             (action, wanted) => bail!("{action:?} does not apply to {wanted:?}"),
+        }
+        if matches!(self.wanted, State::File(_)) {
+            flush(path)?;
         }
         Ok(())
     }
@@ -100,18 +108,19 @@ fn remove_empty_tree(top: &Path) {
 impl fmt::Display for Change {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let path = &self.path;
+        write!(formatter, "{path}: ")?;
         match (self.action, &self.wanted) {
             (Action::Rewrite { length_now } | Action::Resize { length_now }, State::File(saved)) => {
-                write!(formatter, "roll back {path} ({length_now} bytes now, {} at the checkpoint)", saved.stamp.length)
+                match saved.stamp.length {
+                    length if length == length_now => write!(formatter, "rolled back"),
+                    length => write!(formatter, "rolled back from {length_now} to {length} bytes"),
+                }
             }
-            (Action::AllowWriting, _) => write!(formatter, "make {path} writable again"),
-            (Action::RemoveFolder, _) => {
-                write!(formatter, "remove the folder {path} if it is empty (made after the checkpoint)")
-            }
-            (_, State::Absent { .. }) => write!(formatter, "move {path} away (made after the checkpoint)"),
-            (Action::Make, State::Folder { .. }) => write!(formatter, "make the folder {path} again (missing)"),
-            (Action::Make, _) => write!(formatter, "put back {path} (missing)"),
-            _ => write!(formatter, "put back {path} (replaced since the checkpoint)"),
+            (Action::AllowWriting, _) => write!(formatter, "made writable again"),
+            (Action::RemoveFolder, _) => write!(formatter, "removed if empty, as it is newer than the checkpoint"),
+            (_, State::Absent { .. }) => write!(formatter, "moved away, as it is newer than the checkpoint"),
+            (Action::Make, _) => write!(formatter, "put back, as it is missing"),
+            _ => write!(formatter, "put back, as something else is in its place"),
         }
     }
 }

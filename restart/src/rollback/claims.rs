@@ -15,7 +15,7 @@ use ckpt_link::message::NodeId;
 use serde::{Deserialize, Serialize};
 use std::{
     cell::RefCell,
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     path::{Path, PathBuf},
 };
 
@@ -87,8 +87,14 @@ pub fn nearest_folder(path: &Path) -> &Path {
 pub struct Claims(HashMap<RealPath, Vec<Claim>>);
 
 impl Claims {
-    pub fn exchange(own: &[Claim], peers: &dyn Peers) -> Result<Self> {
-        Ok(Self::new(share(peers, &own.to_vec())?.into_iter().flatten()))
+    /// `dormant` claims say that a path which is absent should be. A job may have made and removed
+    /// millions of files, so those are passed round only where they bear on another claim.
+    pub fn exchange(own: &[Claim], dormant: Vec<Claim>, peers: &dyn Peers) -> Result<Self> {
+        let all: Vec<Claim> = share(peers, &own.to_vec())?.into_iter().flatten().collect();
+        let contested: HashSet<&Path> = all.iter().flat_map(|claim| claim.path.ancestors()).collect();
+        let dormant: Vec<_> = dormant.into_iter().filter(|claim| contested.contains(&*claim.path)).collect();
+        let woken = share(peers, &dormant)?;
+        Ok(Self::new(all.into_iter().chain(woken.into_iter().flatten())))
     }
 
     fn new(claims: impl IntoIterator<Item = Claim>) -> Self {
@@ -108,14 +114,15 @@ impl Claims {
         self.to(path, place).min_by_key(|claim| (claim.basis, claim.node))
     }
 
-    /// Whether a folder on the way to `path` was not yet there at the checkpoint.
-    pub fn is_in_later_folder(&self, path: &Path, places: &Places) -> Result<bool> {
+    /// The outermost folder on the way to `path` that was not yet there at the checkpoint.
+    pub fn later_folder<'p>(&self, path: &'p Path, places: &Places) -> Result<Option<&'p Path>> {
+        let mut outermost = None;
         for folder in path.ancestors().skip(1).filter(|folder| self.0.contains_key(*folder)) {
             if self.winner(folder, places.of(folder)?).is_some_and(|claim| claim.absent) {
-                return Ok(true);
+                outermost = Some(folder);
             }
         }
-        Ok(false)
+        Ok(outermost)
     }
 
     /// Why the new hosts cannot give `claim`'s node and another the files that they had.

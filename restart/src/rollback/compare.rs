@@ -7,7 +7,10 @@ use ckpt_lib::files::{
     contents, look_at,
     record::{Contents, FileState, Stamp, State},
 };
-use nix::unistd::{AccessFlags, eaccess};
+use nix::{
+    fcntl::{AT_FDCWD, AtFlags},
+    unistd::{AccessFlags, faccessat},
+};
 use std::{
     fs::{self, Metadata},
     os::unix::fs::{FileTypeExt, MetadataExt},
@@ -122,6 +125,6 @@ pub fn obstacle(path: &Path, action: Action) -> Option<String> {
         }
         Action::Rewrite { .. } | Action::Resize { .. } | Action::AllowWriting => (path, AccessFlags::W_OK),
     };
-    let error = eaccess(target, rights).err()?;
+    let error = faccessat(AT_FDCWD, target, rights, AtFlags::AT_EACCESS).err()?;
     Some(format!("{} cannot be put back, as {} cannot be written: {}", path.display(), target.display(), error.desc()))
 }

@@ -5,19 +5,21 @@ use super::{
     claims::{Basis, Claim, Claims, Places},
     compare::{self, Action, Verdict, is_unsaved},
     source::Source,
+    wishes::{Wish, Wishes},
 };
 use anyhow::{Context, Result, bail};
 use ckpt_lib::files::{
-    DISPLACED, journal, look_at,
-    record::{Contents, RealPath, Record, State, check_leads_through_folders},
+    look_at,
+    record::{RealPath, Record, State},
 };
 use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs,
-    os::unix::fs::FileTypeExt,
-    path::{Path, PathBuf},
+    collections::BTreeSet,
+    path::Path,
+    time::{Duration, Instant},
 };
 
+/// The processes of a job that has only just been killed may still hold their locks.
+const LOCK_PATIENCE: Duration = Duration::from_secs(3);
 /// How many reasons a refusal spells out.
 const MAX_REASONS: usize = 5;
 
@@ -34,28 +36,9 @@ pub struct Decision {
     pub warnings: Vec<String>,
 }
 
-/// What this node knows that a path should be.
-struct Wish {
-    /// `None` if it knows only how the job wrote to it.
-    state: Option<State>,
-    basis: Basis,
-    only_appended: bool,
-    only_read: bool,
-    /// The job went on to discard the old contents, and will do so again.
-    replaced: bool,
-}
-
-impl Wish {
-    fn new(state: State, basis: Basis) -> Self {
-        let rewritable = matches!(&state, State::File(file) if matches!(file.contents, Contents::Unsaved { only_appended: false, .. }));
-        Self { state: Some(state), basis, only_appended: !rewritable, only_read: basis == Basis::Read, replaced: false }
-    }
-}
-
 struct Decider<'a> {
     record: &'a Record,
     source: &'a Source<'a>,
-    excluded: Vec<PathBuf>,
     force: bool,
     places: Places,
     decision: Decision,
@@ -66,20 +49,33 @@ struct Decider<'a> {
 
 /// On all nodes at once.
 pub fn decide(record: &Record, source: &Source, force: bool) -> Result<Decision> {
-    let prefix = source.store.location().directory().and_then(|prefix| prefix.canonicalize().ok());
-    let excluded = record.excluded.iter().map(|path| path.to_path_buf()).chain(prefix).collect();
-    let (places, decision) = Default::default();
-    let mut decider =
-        Decider { record, source, excluded, force, places, decision, doubts: Vec::new(), obstacles: Vec::new() };
-    let wishes = decider.wishes()?;
-    let own = wishes.iter().map(|(path, wish)| decider.claim(path, wish)).collect::<Result<Vec<_>>>()?;
-    let claims = Claims::exchange(&own, source.peers)?;
-    for (claim, wish) in own.iter().zip(wishes.into_values()) {
+    let Wishes { paths, intact } = Wishes::gather(record, source)?;
+    let (places, decision) = (Places::default(), Decision { intact, ..Decision::default() });
+    let mut decider = Decider { record, source, force, places, decision, doubts: Vec::new(), obstacles: Vec::new() };
+    let (mut own, mut wishes, mut dormant) = (Vec::new(), Vec::new(), Vec::new());
+    for (path, wish) in paths {
+        source.peers.progress(0);
+        let claim = decider.claim(&path, &wish)?;
+        if claim.absent && look_at(&path).is_ok_and(|now| now.is_none()) {
+            dormant.push(claim);
+        } else {
+            own.push(claim);
+            wishes.push(wish);
+        }
+    }
+    let claims = Claims::exchange(&own, dormant, source.peers)?;
+    for (claim, wish) in own.iter().zip(wishes) {
         source.peers.progress(0);
         decider.settle(claim, wish, &claims).with_context(|| format!("cannot check {}", claim.path))?;
     }
+    decider.check_locks();
     refuse(decider.obstacles, "")?;
     refuse(decider.doubts, "; --force restarts all the same, with the files as they are")?;
+    for change in decider.decision.changes.iter().filter(|change| !matches!(change.action, Action::Resize { .. })) {
+        if let State::File(saved) = &change.wanted {
+            source.verify(saved).with_context(|| format!("cannot read the saved {}", change.path))?;
+        }
+    }
     Ok(decider.decision)
 }
 
@@ -95,69 +91,6 @@ fn refuse(mut reasons: Vec<String>, remedy: &str) -> Result<()> {
 }
 
 impl Decider<'_> {
-    fn wishes(&mut self) -> Result<BTreeMap<RealPath, Wish>> {
-        let record = self.record;
-        let mut wishes = BTreeMap::new();
-        for (path, state) in &record.outputs {
-            wishes.insert(path.clone(), Wish::new(state.clone(), Basis::of_recorded(state)));
-            if matches!(state, State::Folder { whole: true, .. }) {
-                let newcomers = self.newcomers(path).with_context(|| format!("cannot list {path}"))?;
-                wishes.extend(
-                    newcomers.into_iter().map(|path| (path, Wish::new(State::Absent { whole: true }, Basis::Absent))),
-                );
-            }
-        }
-        for (path, input) in &record.inputs {
-            if compare::is_intact(path, &input.file, self.source).with_context(|| format!("cannot check {path}"))? {
-                self.decision.intact.insert(path.clone());
-            } else {
-                wishes.insert(
-                    path.clone(),
-                    Wish { only_appended: true, ..Wish::new(State::File(input.file.clone()), Basis::Read) },
-                );
-            }
-        }
-        for (path, touched) in journal::read(self.source.store, record.journal)? {
-            if self.decision.intact.contains(&path) {
-                continue;
-            }
-            check_leads_through_folders(&record.outputs, &path)?;
-            let basis = if touched.before.is_some() { Basis::Journal { since: touched.since } } else { Basis::Hearsay };
-            let wish = Wish {
-                state: touched.before,
-                basis,
-                only_appended: true,
-                only_read: false,
-                replaced: touched.replaced,
-            };
-            let wish = wishes.entry(path).or_insert(wish);
-            wish.only_appended &= touched.only_appended;
-            wish.only_read = false;
-        }
-        // The prefix may have been moved to where the job had files.
-        let is_ours = |path: &Path, wish: &Wish| {
-            let is_folder = matches!(wish.state, Some(State::Folder { .. }));
-            self.excluded.iter().any(|top| path.starts_with(top) || (top.starts_with(path) && !is_folder))
-        };
-        wishes.retain(|path, wish| !is_ours(path, wish));
-        Ok(wishes)
-    }
-
-    /// What has appeared in a folder of which everything was saved.
-    fn newcomers(&self, folder: &Path) -> Result<Vec<RealPath>> {
-        let mut found = Vec::new();
-        if look_at(folder)?.is_some_and(|status| status.is_dir()) {
-            for entry in fs::read_dir(folder)? {
-                let (path, kind) = entry.and_then(|entry| Ok((entry.path(), entry.file_type()?)))?;
-                let saveable = kind.is_file() || kind.is_dir() || kind.is_symlink() || kind.is_fifo();
-                if saveable && !path.ends_with(DISPLACED) && !self.record.outputs.contains_key(path.as_path()) {
-                    found.push(RealPath::new(path)?);
-                }
-            }
-        }
-        Ok(found)
-    }
-
     fn claim(&self, path: &RealPath, wish: &Wish) -> Result<Claim> {
         let former_place = match (&wish.state, wish.basis) {
             (Some(State::File(file)), Basis::Saved { .. }) => Some(file.place),
@@ -192,16 +125,21 @@ impl Decider<'_> {
             return Ok(());
         }
         let is_noted = matches!(own.basis, Basis::Journal { .. });
-        if is_noted && claims.is_in_later_folder(path, &self.places)? {
+        let later_folder = claims.later_folder(path, &self.places)?;
+        if is_noted && later_folder.is_some() && !own.absent {
             wanted = State::Absent { whole: false };
         }
         let only_appended = claims.to(path, *place).all(|claim| claim.only_appended);
         let action = match compare::compare(path, &wanted, only_appended, self.source)? {
             Verdict::Leave => return Ok(()),
             Verdict::Do(action) => action,
+            Verdict::Unsure(reason, Action::Make) if is_noted => {
+                self.doubt(reason);
+                return Ok(());
+            }
             Verdict::Unsure(..) if wish.replaced => {
                 let warning = format!(
-                    "the job replaced {path} after the checkpoint, and the old one was too large to keep: it stays as it is"
+                    "{path}: left as it is; the job replaced it after the checkpoint, and the old one was too large to keep"
                 );
                 self.decision.warnings.push(warning);
                 return Ok(());
@@ -212,10 +150,14 @@ impl Decider<'_> {
             }
         };
         match compare::obstacle(path, action) {
-            None => self.decision.changes.push(Change { path: path.clone(), wanted, action }),
+            None => self.change(path, wanted, action, later_folder),
             // The job may never look there again, and whatever must be put back inside is refused by itself.
             Some(obstacle) if own.basis == Basis::Folder && !self.record.needed.contains(path) => {
                 tracing::debug!("{obstacle}")
+            }
+            // The job has none of these open, so CRIU can do without.
+            Some(obstacle) if is_noted || own.absent => {
+                self.doubt(obstacle);
             }
             Some(obstacle) => self.obstacles.push(obstacle),
         }
@@ -231,11 +173,29 @@ impl Decider<'_> {
         } else if is_unsaved(&input.file) {
             self.obstacles.push(compare::unsaved(path, &input.file, "is missing"));
         } else if wins && now.is_none() && input.put_back && compare::obstacle(path, Action::Make).is_none() {
-            self.decision.changes.push(Change { path: path.clone(), wanted, action: Action::Make });
+            self.change(path, wanted, Action::Make, None);
         } else {
             self.decision.copies.insert(path.clone());
         }
         Ok(())
+    }
+
+    fn change(&mut self, path: &RealPath, wanted: State, action: Action, later_folder: Option<&Path>) {
+        let home = later_folder.unwrap_or(path).parent().unwrap_or(path).to_owned();
+        self.decision.changes.push(Change { path: path.clone(), wanted, action, home });
+    }
+
+    fn check_locks(&mut self) {
+        let deadline = Instant::now() + LOCK_PATIENCE;
+        for (path, lock) in self.record.locks.iter().filter(|(path, _)| !self.decision.copies.contains(path)) {
+            while lock.is_blocked(path) {
+                if Instant::now() > deadline {
+                    self.obstacles.push(format!("the job had a lock on {path}, which another process holds now"));
+                    break;
+                }
+                std::thread::sleep(Duration::from_millis(20));
+            }
+        }
     }
 
     fn doubt(&mut self, reason: String) {

@@ -18,7 +18,7 @@ use std::{
 pub const FOLDER: &str = "displaced";
 
 pub struct Keeper<'a> {
-    /// `None` if the prefix is not on a file system. Things then stay beside where they were.
+    /// `None` if the prefix is not on a file system. Things then stay in a hidden folder of their `home`.
     top: Option<PathBuf>,
     label: &'a str,
     peers: &'a dyn Peers,
@@ -28,16 +28,16 @@ pub struct Keeper<'a> {
 
 impl<'a> Keeper<'a> {
     pub fn new(prefix: Option<&Path>, label: &'a str, peers: &'a dyn Peers) -> Self {
-        let top = prefix.map(|prefix| prefix.join(FOLDER).join(label).join(format!("node{}", peers.node())));
+        let top = prefix.map(|prefix| prefix.join(FOLDER).join(label));
         Self { top, label, peers, used: BTreeSet::new() }
     }
 
     /// Moves `path` away with all that is in it, unless it has gone already with its folder.
-    pub fn take(&mut self, path: &Path) -> Result<()> {
+    pub fn take(&mut self, path: &Path, home: &Path) -> Result<()> {
         if look_at(path)?.is_none() {
             return Ok(());
         }
-        let to = self.place_for(path, "")?;
+        let to = self.place_for(path, home, "")?;
         match fs::rename(path, &to) {
             Err(error) if error.kind() == ErrorKind::CrossesDevices => {
                 self.copy_tree(path, &to)?;
@@ -55,19 +55,22 @@ impl<'a> Keeper<'a> {
     }
 
     /// Keeps the file's bytes from `start` on.
-    pub fn copy(&mut self, path: &Path, start: u64) -> Result<()> {
+    pub fn copy(&mut self, path: &Path, home: &Path, start: u64) -> Result<()> {
         let suffix = if start == 0 { String::new() } else { format!(".from-{start}") };
-        let to = self.place_for(path, &suffix)?;
+        let to = self.place_for(path, home, &suffix)?;
         self.copy_file(path, start, &to)?;
         sync_folder_of(&to)
     }
 
-    fn place_for(&mut self, path: &Path, suffix: &str) -> Result<PathBuf> {
+    fn place_for(&mut self, path: &Path, home: &Path, suffix: &str) -> Result<PathBuf> {
         let (folder, name) = path.parent().zip(path.file_name()).context("it has no name")?;
-        let (top, folder) = match &self.top {
-            Some(top) => (top.clone(), top.join(folder.strip_prefix("/")?)),
-            None => (folder.join(DISPLACED).join(self.label), folder.join(DISPLACED).join(self.label)),
+        let (top, below) = match &self.top {
+            Some(top) => {
+                (top.clone(), Path::new(&format!("node{}", self.peers.node())).join(folder.strip_prefix("/")?))
+            }
+            None => (home.join(DISPLACED).join(self.label), folder.strip_prefix(home)?.to_owned()),
         };
+        let folder = top.join(below);
         let missing: Vec<_> = folder.ancestors().take_while(|above| !above.exists()).collect();
         DirBuilder::new()
             .recursive(true)

@@ -10,6 +10,9 @@ mod decide;
 mod keep;
 mod private;
 mod source;
+#[cfg(test)]
+mod tests;
+mod wishes;
 
 use anyhow::{Context, Result, ensure};
 use ckpt_lib::{
@@ -18,7 +21,7 @@ use ckpt_lib::{
         record::{Record, State},
     },
     freeze::Frozen,
-    peers::Peers,
+    peers::{Peers, share},
 };
 use ckpt_storage::{ImageReader, Store};
 use decide::Decision;
@@ -26,7 +29,7 @@ use keep::Keeper;
 use source::Source;
 use std::{path::Path, sync::OnceLock};
 
-/// How many changes, and how many folders of displaced files, a node reports one by one.
+/// How many things of a kind are reported one by one.
 const MAX_REPORTED: usize = 10;
 
 /// What a restart would do to files, from this node.
@@ -47,15 +50,11 @@ impl Plan {
 
     /// One line for each change that the user would see.
     pub fn describe(&self) -> Vec<String> {
-        let changes = self.decision.changes.iter().map(ToString::to_string);
-        changes.chain(self.describe_copies()).chain(self.decision.warnings.iter().cloned()).collect()
-    }
-
-    fn describe_copies(&self) -> impl Iterator<Item = String> {
-        self.decision
-            .copies
+        let Decision { warnings, copies, changes, .. } = &self.decision;
+        let copies = copies
             .iter()
-            .map(|path| format!("give the job its own copy of {path} as it was (changed or missing)"))
+            .map(|path| format!("{path}: changed or missing, so the job gets its own copy of the old one"));
+        warnings.iter().cloned().chain(copies).chain(changes.iter().map(ToString::to_string)).collect()
     }
 
     /// On all nodes at once, after all have a plan and their memory is known to be whole enough to try.
@@ -72,16 +71,21 @@ impl Plan {
                 .clear(&mut keeper)
                 .with_context(|| format!("cannot keep what {} holds now, so it was left as it is", change.path))
         });
-        self.report(&keeper, cleared.is_ok(), peers);
+        for folder in keeper.used.iter().take(MAX_REPORTED) {
+            peers.notice(format!("what the rollback displaced is kept in {}", folder.display()));
+        }
+        if keeper.used.len() > MAX_REPORTED {
+            peers.notice(format!("and in {} more folders of that name", keeper.used.len() - MAX_REPORTED));
+        }
         cleared?;
-        peers.all_gather(Vec::new())?;
+        self.report(peers)?;
 
         // Links come last, so that nothing is written through one.
         let (links, others): (Vec<_>, Vec<_>) =
             self.decision.changes.iter().partition(|change| matches!(change.wanted, State::Symlink(_)));
         for change in others.into_iter().chain(links) {
             peers.progress(0);
-            change.put_back(&source).with_context(|| format!("cannot {change}"))?;
+            change.put_back(&source).with_context(|| format!("cannot put back {}", change.path))?;
         }
         peers.all_gather(Vec::new())?;
 
@@ -90,23 +94,21 @@ impl Plan {
         Ok(())
     }
 
-    fn report(&self, keeper: &Keeper, goes_on: bool, peers: &dyn Peers) {
-        if goes_on {
-            let lines: Vec<_> =
-                self.decision.changes.iter().map(ToString::to_string).chain(self.describe_copies()).collect();
-            lines.iter().take(MAX_REPORTED).for_each(|line| peers.notice(line.clone()));
-            if lines.len() > MAX_REPORTED {
-                peers
-                    .notice(format!("{} more changes to files (--dry-run lists them all)", lines.len() - MAX_REPORTED));
-            }
-            self.decision.warnings.iter().for_each(|warning| peers.notice(warning.clone()));
+    /// Waits for every node. Together they print only the first few changes, however many nodes there are.
+    fn report(&self, peers: &dyn Peers) -> Result<()> {
+        let lines = self.describe();
+        let (warnings, changes) = lines.split_at(self.decision.warnings.len());
+        let counts = share(peers, &(peers.node(), changes.len()))?;
+        let earlier: usize = counts.iter().filter(|(node, _)| *node < peers.node()).map(|(_, count)| count).sum();
+        for line in warnings.iter().take(MAX_REPORTED).chain(changes.iter().take(MAX_REPORTED.saturating_sub(earlier)))
+        {
+            peers.notice(line.clone());
         }
-        for folder in keeper.used.iter().take(MAX_REPORTED) {
-            peers.notice(format!("what the rollback displaced is kept in {}", folder.display()));
+        let total: usize = counts.iter().map(|(_, count)| count).sum();
+        if total > MAX_REPORTED && (earlier..earlier + changes.len()).contains(&MAX_REPORTED) {
+            peers.notice(format!("and {} more changes to files, on all hosts together", total - MAX_REPORTED));
         }
-        if keeper.used.len() > MAX_REPORTED {
-            peers.notice(format!("and in {} more folders of that name", keeper.used.len() - MAX_REPORTED));
-        }
+        Ok(())
     }
 
     /// After CRIU's restore, with the job still frozen.

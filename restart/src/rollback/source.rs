@@ -47,6 +47,15 @@ impl Source<'_> {
         }
     }
 
+    /// Reads the saved bytes, so that damage shows before anything has been changed.
+    pub fn verify(&self, saved: &FileState) -> Result<()> {
+        match &saved.contents {
+            Contents::Stream(stream) => self.stored(stream, saved)?.unpack(|_, _| Ok(())),
+            Contents::Note(digest) => journal::contents(self.store, self.journal, digest).map(drop),
+            Contents::Unsaved { .. } => Ok(()),
+        }
+    }
+
     /// Gives `file` the saved bytes and times, and `mode`.
     pub fn write(&self, saved: &FileState, file: &File, mode: u32) -> Result<()> {
         match &saved.contents {

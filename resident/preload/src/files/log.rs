@@ -1,6 +1,6 @@
 //! A process's side of the exchange that `ckpt_link::written` describes.
 
-use super::resolve::{Descriptor, Target};
+use super::resolve::{Descriptor, Needs, Target};
 use ckpt_link::written::{BOARD, Board, Change, Entry, LOG};
 use libc::c_int;
 use std::{
@@ -12,14 +12,13 @@ use std::{
 /// A store that hangs must not stop the job for good.
 const PATIENCE_SECONDS: u32 = 30;
 
-pub fn knows(target: &Target, change: Change) -> bool {
-    board().is_some_and(|board| board.knows(&Entry { change, existed: true, path: target.path.to_bytes() }))
-}
-
-/// Returns once the path may be changed.
-pub fn note(target: &Target, change: Change, existed: bool) {
-    let entry = Entry { change, existed, path: target.path.to_bytes() };
-    let Some(board) = board().filter(|board| !board.knows(&entry)) else { return };
+/// Returns once the path may be changed. What the user may not change is not ours to roll back.
+pub fn note(target: &mut Target, change: Change, existed: bool, needs: Needs) {
+    let Some(board) = board() else { return };
+    if board.knows(&Entry { change, existed, path: target.path() }) || !target.is_permitted(needs) {
+        return;
+    }
+    let entry = Entry { change, existed, path: target.path() };
     let Some(end) = append(&entry) else {
         board.incomplete.store(1, SeqCst);
         return;

@@ -8,7 +8,7 @@ mod resolve;
 
 use ckpt_link::written::Change;
 use libc::{AT_FDCWD, FILE, c_char, c_int, c_uint, mode_t, off_t};
-use resolve::{Found, Target};
+use resolve::{Found, Needs, Target};
 use std::ffi::CStr;
 
 type Text = *const c_char;
@@ -120,10 +120,8 @@ fn opening(at: c_int, path: Text, flags: c_int) {
         () => Change::Update,
     };
     Target::with(at, path, !exclusive && !has(libc::O_NOFOLLOW), |target| match target.found {
-        Found::Nothing if has(libc::O_CREAT) => log::note(target, change, false),
-        Found::File if !exclusive && !log::knows(target, change) && target.is_writable() => {
-            log::note(target, change, true)
-        }
+        Found::Nothing if has(libc::O_CREAT) => log::note(target, change, false, Needs::Folder),
+        Found::File if !exclusive => log::note(target, change, true, Needs::File),
         _ => {}
     });
 }
@@ -131,7 +129,7 @@ fn opening(at: c_int, path: Text, flags: c_int) {
 fn removing(at: c_int, path: Text) {
     Target::with(at, path, false, |target| {
         if target.found != Found::Nothing {
-            log::note(target, Change::Replace, true);
+            log::note(target, Change::Replace, true, Needs::Folder);
         }
     });
 }
@@ -139,13 +137,13 @@ fn removing(at: c_int, path: Text) {
 fn making(at: c_int, path: Text) {
     Target::with(at, path, false, |target| {
         if target.found == Found::Nothing {
-            log::note(target, Change::Replace, false);
+            log::note(target, Change::Replace, false, Needs::Folder);
         }
     });
 }
 
 fn made_temporary(path: Text) {
-    Target::with(AT_FDCWD, path, false, |target| log::note(target, Change::Replace, false));
+    Target::with(AT_FDCWD, path, false, |target| log::note(target, Change::Replace, false, Needs::Folder));
 }
 
 fn renaming(from_at: c_int, from: Text, to_at: c_int, to: Text) {
@@ -153,10 +151,12 @@ fn renaming(from_at: c_int, from: Text, to_at: c_int, to: Text) {
     Target::with(from_at, from, false, |source| {
         if source.found != Found::Nothing {
             let kind = if source.found == Found::Folder { Change::MoveFolder } else { Change::Replace };
-            log::note(source, *change.insert(kind), true);
+            log::note(source, *change.insert(kind), true, Needs::Folder);
         }
     });
     if let Some(change) = change {
-        Target::with(to_at, to, false, |target| log::note(target, change, target.found != Found::Nothing));
+        Target::with(to_at, to, false, |target| {
+            log::note(target, change, target.found != Found::Nothing, Needs::Folder)
+        });
     }
 }

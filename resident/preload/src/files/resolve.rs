@@ -55,16 +55,23 @@ pub enum Found {
     Other,
 }
 
+/// What a call needs write permission for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Needs {
+    File,
+    Folder,
+}
+
 /// What a call is about to act on.
 pub struct Target<'a> {
-    pub path: &'a CStr,
+    terminated: &'a mut [u8],
     pub found: Found,
 }
 
 impl Target<'_> {
     /// Calls `act`, unless the program's own call is bound to fail or the path is not one to roll back.
     #[inline(never)] // Calls that only read should not pay for the buffer with their stack.
-    pub fn with(at: c_int, path: Text, follow: bool, act: impl FnOnce(&Target)) {
+    pub fn with(at: c_int, path: Text, follow: bool, act: impl FnOnce(&mut Target)) {
         let mut buffer = [0; PATH_BYTES];
         let Some((length, found)) = resolve(at, path, follow, &mut buffer) else { return };
         let real = &buffer[..length];
@@ -72,18 +79,26 @@ impl Target<'_> {
             return;
         }
         buffer[length] = 0;
-        if let Ok(path) = CStr::from_bytes_until_nul(&buffer) {
-            act(&Target { path, found });
-        }
+        act(&mut Target { terminated: &mut buffer[..=length], found });
     }
 
-    pub fn is_writable(&self) -> bool {
+    pub fn path(&self) -> &[u8] {
+        &self.terminated[..self.terminated.len() - 1]
+    }
+
+    pub fn is_permitted(&mut self, needs: Needs) -> bool {
+        let folder_end = self.path().iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
+        let end = if needs == Needs::Folder { folder_end } else { self.path().len() };
+        let covered = std::mem::take(&mut self.terminated[end]);
         // SAFETY: the call writes no memory.
-        unsafe { libc::syscall(libc::SYS_access, self.path.as_ptr(), libc::W_OK) == 0 }
+        let permitted = unsafe { libc::syscall(libc::SYS_access, self.terminated.as_ptr(), libc::W_OK) == 0 };
+        self.terminated[end] = covered;
+        permitted
     }
 }
 
 /// Leaves the real path in `buffer`, with room for a NUL, and returns its length.
+/// Unlike any other, an `O_PATH` descriptor can be closed without dropping the process's locks on the file.
 fn resolve(at: c_int, path: Text, follow: bool, buffer: &mut [u8; PATH_BYTES]) -> Option<(usize, Found)> {
     if let Some(file) = Descriptor::open(at, path, libc::O_PATH | if follow { 0 } else { libc::O_NOFOLLOW }) {
         return Some((file.path(buffer)?, file.kind()?));

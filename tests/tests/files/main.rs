@@ -1,0 +1,95 @@
+//! The job's files: what a checkpoint saves of them, and what a restart puts back.
+
+mod hosts;
+mod outputs;
+mod programs;
+mod shares;
+
+use ckpt_tests::{Cluster, Job, Outcome};
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+/// How many steps each program takes.
+const STEPS: u64 = 8;
+
+/// Writes `./job`, a script that runs `set_up` and then `body` for each `$step`.
+/// It takes a gate of more than one digit as open, as bash cannot hold the largest.
+fn write_job(cluster: &Cluster, set_up: &str, body: &str) {
+    let gate = cluster.path("gate");
+    let text = format!(
+        r#"#!/bin/bash
+set -e
+{set_up}
+for ((step = 1; step <= {STEPS}; step++)); do
+    while [ -L {gate:?} ] && limit=$(readlink {gate:?}) && [ ${{#limit}} = 1 ] && ((limit < step)); do sleep 0.1; done
+    {body}
+    echo "step $step done"
+done
+"#
+    );
+    cluster.script("job", &text);
+}
+
+/// Lets the job get to `step` and no further.
+fn advance(cluster: &Cluster, job: &mut Job, step: u64) {
+    cluster.hold_at(step);
+    job.wait_for_step(step);
+}
+
+/// Starts `command`, checkpoints it after step 3 and kills it after step 6, on each of `ranks`.
+fn crash(cluster: &Cluster, command: &str, ranks: usize) -> Outcome {
+    let reach = |job: &mut Job, step: u64| {
+        cluster.hold_at(step);
+        let line = format!("step {step} done");
+        job.wait_for(&line, |job| (job.stdout().matches(&line).count() == ranks).then_some(()));
+    };
+    cluster.hold_at(3);
+    let mut job = cluster.start(command);
+    reach(&mut job, 3);
+    job.checkpoint();
+    reach(&mut job, 6);
+    end(cluster, job)
+}
+
+/// Kills the job, and opens the gate for its restart.
+fn end(cluster: &Cluster, mut job: Job) -> Outcome {
+    let outcome = job.kill();
+    cluster.assert_nothing_left();
+    cluster.release();
+    outcome
+}
+
+/// The numbers, a line each.
+fn lines(numbers: impl IntoIterator<Item = u64>) -> String {
+    numbers.into_iter().map(|number| format!("{number}\n")).collect()
+}
+
+/// All that is below `top`: a file's bytes, a link's target, or nothing.
+fn tree(top: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let entries = walkdir::WalkDir::new(top).min_depth(1).into_iter().map(Result::unwrap);
+    let contents = |entry: &walkdir::DirEntry| match entry.file_type() {
+        kind if kind.is_file() => fs::read(entry.path()).unwrap(),
+        kind if kind.is_symlink() => fs::read_link(entry.path()).unwrap().into_os_string().into_encoded_bytes(),
+        _ => Vec::new(),
+    };
+    entries.map(|entry| (entry.path().strip_prefix(top).unwrap().to_owned(), contents(&entry))).collect()
+}
+
+#[track_caller]
+fn assert_same(found: &BTreeMap<PathBuf, Vec<u8>>, expected: &BTreeMap<PathBuf, Vec<u8>>) {
+    let differing: Vec<_> =
+        found.keys().chain(expected.keys()).filter(|path| found.get(*path) != expected.get(*path)).collect();
+    assert!(differing.is_empty(), "these differ: {differing:?}");
+}
+
+/// Where the restart says that it has kept what `path` held.
+#[track_caller]
+fn kept(restart: &Outcome, path: &Path) -> Vec<PathBuf> {
+    let folders = restart.stderr.lines().filter_map(|line| Some(line.split_once("displaced is kept in ")?.1));
+    let nodes = folders.take(1).flat_map(|folder| fs::read_dir(folder).unwrap());
+    let copies = nodes.map(|node| node.unwrap().path().join(path.strip_prefix("/").unwrap()));
+    copies.filter(|copy| copy.exists()).collect()
+}
