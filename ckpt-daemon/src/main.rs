@@ -1,5 +1,4 @@
 //! The `ckpt` binary.
-#![allow(dead_code, unused)]
 
 mod binding;
 mod cli;
