@@ -14,6 +14,9 @@ use ckpt_link::message::Rank;
 use ckpt_storage::{ImageReader, Store};
 use nix::sched::{CpuSet, sched_setaffinity};
 
+/// CRIU gives its helpers the first pids that the job does not use.
+const PIDS_FOR_CRIU_HELPERS: i32 = 256;
+
 /// A node's image, with its record read.
 pub struct SavedNode {
     image: ImageReader,
@@ -40,6 +43,10 @@ impl SavedNode {
             record.identity.link_version <= ckpt_link::VERSION,
             "the checkpoint is from a newer ckpt; restart it with that one"
         );
+        // From here on our own threads and CRIU get pids above the job's. Should that be past this
+        // host's limit they stay below, where there is less room.
+        let highest = record.job.tids().fold(record.next_pid, i32::max);
+        let _ = sandbox::set_next_pid(highest.saturating_add(PIDS_FOR_CRIU_HELPERS));
         Ok(Self { image, record })
     }
 
@@ -101,9 +108,6 @@ impl CheckedNode {
         let stand_ins: Vec<_> = record.identity.pipe_inodes.iter().copied().zip(pipes.fds()).collect();
         criu.restore(&images, &stand_ins, &time, peers)?;
         tracing::debug!("CRIU done after {:?}", since.elapsed());
-        // A pid that the job remembers as dead should not come back at once as somebody else's.
-        sandbox::set_next_pid(record.next_pid)
-            .or_else(|_above_pid_max| sandbox::set_next_pid(sandbox::JOB_ROOT_PID))?;
         std::fs::remove_dir_all(&images)?;
         memory::fill(&image, &record.job, peers)?;
         tracing::debug!("memory filled after {:?}", since.elapsed());

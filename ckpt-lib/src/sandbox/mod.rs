@@ -18,7 +18,7 @@ use nix::sys::{prctl, signal::Signal, wait::waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 use std::fs;
 
-/// The job root's pid. The proxy's threads and CRIU stay below it until the job is restored.
+/// The job root's pid. Those below are for the threads that a proxy starts before it knows the job's.
 pub const JOB_ROOT_PID: i32 = 1000;
 
 const LAST_PID: &str = "/proc/sys/kernel/ns_last_pid";
