@@ -13,7 +13,13 @@ use crate::{
     pack::{Pack, PackWriter, Span},
     store::DataFile,
 };
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    time::{Duration, SystemTime},
+};
+
+/// A job whose lease has expired may only be suspended, so for this long it counts as running.
+const GIVEN_UP: Duration = Duration::from_secs(7 * 86_400);
 
 /// What a prune did, or would do.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -55,7 +61,8 @@ impl Store {
     /// Keeps the newest `keep` checkpoints, the newest whole one and a running job's base.
     /// Also removes what failed rounds left. Safe beside a running job and another prune.
     pub fn prune(&self, keep: usize, dry_run: bool) -> Result<Pruned> {
-        if !dry_run && self.sight_lease()?.standing(self)? == Standing::Expired {
+        let lease = self.sight_lease()?;
+        if !dry_run && lease.standing(self)? == Standing::Expired && lease.expires() + GIVEN_UP < SystemTime::now() {
             // Makes sure that the holder never comes back to commit what is removed here.
             match self.acquire(Vec::new()) {
                 Ok(_) | Err(Error::Leased(_) | Error::Io { .. }) => {}

@@ -10,7 +10,7 @@ use crate::{
     read_ahead::{DEPTH, ReadAhead},
 };
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{Arc, Mutex},
 };
 
@@ -34,6 +34,7 @@ pub struct ImageReader {
 struct Packs {
     store: Store,
     open: Mutex<HashMap<ImageId, Arc<Pack>>>,
+    damaged: Mutex<HashSet<ImageId>>,
 }
 
 impl Packs {
@@ -71,10 +72,17 @@ impl Packs {
                 Err(self.store.damaged(&chunk.pack.pack(), &cause))
             }
         };
-        // A prune may have rewritten the pack since it was opened.
-        read().or_else(|_| {
+        read().or_else(|error| {
+            if lock(&self.damaged).contains(&chunk.pack) {
+                return Err(error);
+            }
+            // A prune may have rewritten the pack since it was opened.
             lock(&self.open).remove(&chunk.pack);
-            read()
+            read().inspect_err(|error| {
+                if error.is_damage() && lock(&self.damaged).insert(chunk.pack) {
+                    self.store.mark(chunk.pack, error);
+                }
+            })
         })
     }
 }
@@ -102,8 +110,10 @@ impl ImageReader {
     pub(crate) fn new(stores: &[Store], image: &NodeImage) -> Result<Self> {
         let (index, store) = nearest(stores, |store| Ok((store.index(image)?, store.clone())))?;
         let name = store.name(&image.id.map(|id| id.index()).unwrap_or_default());
-        let copies: Arc<[_]> =
-            stores.iter().map(|store| Packs { store: store.clone(), open: Mutex::default() }).collect();
+        let copies: Arc<[_]> = stores
+            .iter()
+            .map(|store| Packs { store: store.clone(), open: Mutex::default(), damaged: Mutex::default() })
+            .collect();
         let chunks: Arc<[_]> = index.extents().map(|extent| extent.chunk).collect();
         let stream_ends = index.streams.values().filter_map(|extents| Some(extents.last()?.position + 1)).collect();
         // A request to S3 takes long whatever its size, so many must be under way.
@@ -150,9 +160,7 @@ impl ImageReader {
         let (mut stored, fetched) = self.ahead.take(extent.position, self.following(extent));
         let result = match fetched && unpack(chunk, &stored, into) {
             true => Ok(()),
-            false => nearest(&self.copies, |packs| {
-                packs.read(chunk, &mut stored, into).inspect_err(|error| packs.store.mark_if_damaged(chunk.pack, error))
-            }),
+            false => nearest(&self.copies, |packs| packs.read(chunk, &mut stored, into)),
         };
         self.ahead.give_back(stored);
         result

@@ -36,8 +36,8 @@ impl Store {
     }
 
     /// Keeps later checkpoints from using any chunk of a pack in which one has gone bad.
-    pub(crate) fn mark_if_damaged(&self, pack: ImageId, error: &Error) {
-        if error.is_damage() && matches!(self.exists(&pack.pack()), Ok(true)) {
+    pub(crate) fn mark(&self, pack: ImageId, error: &Error) {
+        if matches!(self.exists(&pack.pack()), Ok(true)) {
             // A prefix that cannot be written gets no later checkpoints either.
             let _ = self.write(&pack.mark(), format!("{error}\n").as_bytes());
         }

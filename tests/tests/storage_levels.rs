@@ -84,12 +84,13 @@ fn a_stop_waits_for_the_drain_and_a_damaged_local_copy_is_passed_over() {
     let (cluster, app) = (Cluster::new(1), Steps::new(Mpi::Mpich4));
     let mut job = start(&cluster, "-hosts node1:2 -n 2", &app);
     allow_draining(&cluster, false);
-    job.checkpoint();
-    assert_eq!(levels(&cluster), ["local"]);
+    // More than the backlog at which a slow prefix would be waited for.
+    (0..4).for_each(|num| assert_eq!(job.checkpoint(), num));
+    assert_eq!(levels(&cluster), ["local"; 4]);
     allow_draining(&cluster, true);
     cluster.run("ckpt checkpoint --stop").assert_success();
     job.wait().assert_code(75);
-    assert_eq!(levels(&cluster), ["prefix"; 2]);
+    assert_eq!(levels(&cluster), ["prefix"; 5]);
 
     for file in fs::read_dir(local_folders(&cluster, "node1")[0].join("data")).unwrap() {
         let path = file.unwrap().path();
@@ -102,5 +103,18 @@ fn a_stop_waits_for_the_drain_and_a_damaged_local_copy_is_passed_over() {
     }
     cluster.release();
     let restarted = cluster.run("restart");
-    restarted.assert_stderr("restarted from checkpoint 1").assert_resumed_after(1).assert_checksum(&app.checksum(2));
+    restarted.assert_stderr("restarted from checkpoint 4").assert_resumed_after(1).assert_checksum(&app.checksum(2));
+}
+
+#[test]
+fn a_checkpoint_waits_for_the_prefix_when_the_partner_cannot_be_reached() {
+    let (cluster, app) = (Cluster::new(2), Steps::new(Mpi::None));
+    let mut job = start(&cluster, "-hosts node1,node2 -n 2", &app);
+    job.checkpoint();
+    cluster.host("node2").root_shell(
+        "nft 'table inet closed { chain in { type filter hook input priority 0; tcp flags syn / syn,ack reject with tcp reset; }; }'",
+    );
+    job.checkpoint();
+    job.wait_for_stderr("the checkpoint waits for the prefix instead");
+    assert!(cluster.list()[1]["nodes_in_prefix"].as_u64() >= Some(1));
 }

@@ -11,7 +11,7 @@ use std::num::NonZeroUsize;
 #[derive(Clone, Debug, clap::Args)]
 pub struct Args {
     /// Keep only the newest N checkpoints [default: keep all, and remove only what failed rounds left]
-    #[arg(long = "ckpoint-keep", visible_alias = "keep", value_name = "N", env = "HYDRA_CKPOINT_KEEP")]
+    #[arg(long = "ckpoint-keep", visible_alias = "keep", value_name = "N", env = "HYDRA_CKPOINT_KEEP", value_parser = count)]
     pub keep: Option<NonZeroUsize>,
     /// Show what would be removed, and remove nothing
     #[arg(long)]
@@ -41,6 +41,10 @@ pub fn run(common: &Common, args: &Args) -> anyhow::Result<u8> {
         }
     }
     Ok(0)
+}
+
+fn count(text: &str) -> Result<NonZeroUsize, &'static str> {
+    text.parse().map_err(|_| "give a whole number from 1 up: the newest checkpoint is always kept")
 }
 
 fn in_words(numbers: &[u64]) -> String {

@@ -3,6 +3,7 @@
 pub(crate) mod directory;
 pub(crate) mod disk;
 pub(crate) mod s3;
+mod s3_settings;
 
 use crate::buffer::Buffer;
 use serde::{Deserialize, Serialize};

@@ -2,11 +2,7 @@
 
 use super::{Backend, Entry, Identity, Sink, Source, found};
 use crate::{buffer::Buffer, location::Bucket};
-use object_store::{
-    BackoffConfig, ClientOptions, MultipartUpload, ObjectStore, PutMode, PutPayload, RetryConfig,
-    aws::{AmazonS3, AmazonS3Builder},
-    path::Path,
-};
+use object_store::{MultipartUpload, ObjectStore, PutMode, PutPayload, aws::AmazonS3, path::Path};
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 use tokio::{runtime::Runtime, task::JoinHandle};
 
@@ -36,51 +32,7 @@ impl Drop for Client {
 impl S3 {
     /// Sends no request.
     pub fn connect(bucket: &Bucket) -> io::Result<Self> {
-        let variable = |name: &str| bucket.variables.get(name).filter(|value| !value.is_empty());
-        let attempts = match variable("AWS_MAX_ATTEMPTS") {
-            Some(text) => text.parse().map_err(|_| io::Error::other("AWS_MAX_ATTEMPTS is not a number"))?,
-            None => 10usize,
-        };
-        let retry = RetryConfig {
-            backoff: BackoffConfig {
-                init_backoff: Duration::from_millis(200),
-                max_backoff: Duration::from_secs(5),
-                base: 3.0,
-            },
-            max_retries: attempts.saturating_sub(1),
-            retry_timeout: Duration::from_secs(45),
-        };
-        let mut builder =
-            AmazonS3Builder::new().with_client_options(ClientOptions::new().with_timeout(Duration::from_secs(60)));
-        for (name, value) in bucket.variables.iter().filter(|(_, value)| !value.is_empty()) {
-            if let Ok(key) = name.to_ascii_lowercase().parse() {
-                builder = builder.with_config(key, value);
-            }
-        }
-        if let Some(region) = variable("AWS_REGION") {
-            builder = builder.with_region(region);
-        }
-        let endpoint = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"].into_iter().find_map(variable);
-        if let Some(endpoint) = endpoint {
-            let is_address = |rest: &str| !rest.is_empty() && rest.bytes().all(|byte| byte.is_ascii_graphic());
-            if !endpoint
-                .split_once("://")
-                .is_some_and(|(scheme, rest)| matches!(scheme, "http" | "https") && is_address(rest))
-            {
-                return Err(io::Error::other(format!("the endpoint {endpoint:?} is no http:// or https:// address")));
-            }
-            // A server of one's own has no instance role, so asking for one would only waste a minute.
-            if variable("AWS_ACCESS_KEY_ID").is_none() && !bucket.variables.keys().any(|name| names_a_role(name)) {
-                return Err(io::Error::other(
-                    "an endpoint is set but no keys: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
-                ));
-            }
-            builder = builder.with_endpoint(endpoint);
-            if endpoint.starts_with("http://") && variable("AWS_ALLOW_HTTP").is_none() {
-                builder = builder.with_allow_http(true);
-            }
-        }
-        let store = builder.with_bucket_name(&bucket.name).with_retry(retry).build().map_err(translate)?;
+        let store = super::s3_settings::builder(bucket).map_err(io::Error::other)?.build().map_err(translate)?;
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).thread_name("s3").enable_all().build()?;
         let root = Path::parse(&bucket.path).map_err(io::Error::other)?;
@@ -115,10 +67,6 @@ impl S3 {
             other => other.map(|_| true),
         }
     }
-}
-
-fn names_a_role(variable: &str) -> bool {
-    variable == "AWS_WEB_IDENTITY_TOKEN_FILE" || variable.starts_with("AWS_CONTAINER_CREDENTIALS_")
 }
 
 fn translate(error: object_store::Error) -> io::Error {

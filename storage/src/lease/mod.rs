@@ -82,7 +82,7 @@ impl Store {
         if last.standing(self)? == Standing::Free {
             return self.acquire(contact);
         }
-        if last.record.process.life() == Life::Alive {
+        if matches!(last.record.process.life(), Life::Alive | Life::Stopped) {
             return Err(refusal);
         }
         waiting(&last.holder());

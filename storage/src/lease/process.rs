@@ -16,6 +16,8 @@ pub(crate) struct Process {
 #[derive(Debug, PartialEq)]
 pub(crate) enum Life {
     Alive,
+    /// By a signal or a debugger.
+    Stopped,
     Dead,
     Unknown,
 }
@@ -23,6 +25,7 @@ pub(crate) enum Life {
 struct Stat {
     pid: u32,
     ending: bool,
+    stopped: bool,
     started: u64,
 }
 
@@ -34,7 +37,12 @@ fn stat(process: &str) -> Option<Stat> {
     let field = |number: usize| after_name.get(number - 3)?.parse::<u64>().ok();
     let killed = field(31)? & 1 << (libc::SIGKILL - 1) != 0;
     let ending = matches!(after_name[0], "Z" | "X") || field(9)? & PF_EXITING != 0 || killed;
-    Some(Stat { pid: text.split(' ').next()?.parse().ok()?, ending, started: field(22)? })
+    Some(Stat {
+        pid: text.split(' ').next()?.parse().ok()?,
+        ending,
+        stopped: matches!(after_name[0], "T" | "t"),
+        started: field(22)?,
+    })
 }
 
 impl Process {
@@ -63,6 +71,7 @@ impl Process {
         }
         match stat(&pid.to_string()) {
             Some(stat) if stat.ending || stat.started != self.started => Life::Dead,
+            Some(stat) if stat.stopped => Life::Stopped,
             Some(_) => Life::Alive,
             // /proc may hide other users' processes.
             None if kill(Pid::from_raw(pid), None) == Err(Errno::ESRCH) => Life::Dead,
@@ -85,6 +94,10 @@ mod tests {
         assert_eq!(process.life(), Life::Alive);
         assert_eq!(Process { started: started + 1, ..process.clone() }.life(), Life::Dead);
         assert_eq!(Process { scope: "another host".into(), ..process.clone() }.life(), Life::Unknown);
+
+        kill(Pid::from_raw(child.id() as i32), nix::sys::signal::SIGSTOP).unwrap();
+        waitid(Id::Pid(Pid::from_raw(child.id() as i32)), WaitPidFlag::WSTOPPED).unwrap();
+        assert_eq!(process.life(), Life::Stopped);
 
         child.kill().unwrap();
         waitid(Id::Pid(Pid::from_raw(child.id() as i32)), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT).unwrap();

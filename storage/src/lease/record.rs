@@ -94,6 +94,8 @@ impl Sighting {
         }
         Ok(match self.record.process.life() {
             Life::Dead => Standing::Free,
+            // A full disk may keep it from renewing.
+            Life::Alive => Standing::Held,
             _ if self.expires() < SystemTime::now() => Standing::Expired,
             _ => Standing::Held,
         })

@@ -5,12 +5,12 @@ use crate::{Error, chunk::Digest, envelope, index, manifest::MAGIC, names};
 use sha2::{Digest as _, Sha256};
 use std::fs;
 
-/// Chunks in each of the stored forms.
+/// Chunks in each of the stored forms. The stored sample holds these, so they must not change.
 pub(super) fn varied_memory(round: u64) -> Memory {
     let doubles = (0..2000).flat_map(|i| (300.0 + f64::from(i) / 16.0).to_le_bytes()).collect();
     let text = format!("round {round} of the job\n").repeat(50).into_bytes();
     let unique = (0..20).flat_map(|i| Sha256::digest([round as u8, i])).collect();
-    (0..).map(address).zip([doubles, text, unique, vec![0; 4096]]).collect()
+    (HEAP..).step_by(1 << 20).zip([doubles, text, unique, vec![0; 4096]]).collect()
 }
 
 #[test]

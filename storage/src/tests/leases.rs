@@ -65,9 +65,19 @@ fn a_dead_or_expired_holder_is_taken_over_without_a_wait() {
     leave_lease(&store, 3600, |record| record.process.started += 1);
     assert!(store.holder().unwrap().is_none());
     drop(store.acquire_waiting(Vec::new(), &|_| panic!("nothing to wait for")).unwrap());
-    leave_lease(&store, -1, |_| ());
+    leave_lease(&store, -1, |record| record.process.scope += " in a container");
     assert!(store.holder().unwrap().is_none());
     store.acquire(Vec::new()).unwrap();
+}
+
+#[test]
+fn a_holder_that_cannot_renew_is_ousted_neither_by_its_own_host_nor_by_a_prune() {
+    let (_folder, store) = new_store();
+    leave_lease(&store, -60, |record| record.process.scope += " in a container");
+    store.prune(1, false).unwrap();
+    assert_eq!(store.newest_generation().unwrap(), 1);
+    leave_lease(&store, -60, |_| ());
+    assert!(matches!(store.acquire(Vec::new()), Err(Error::Leased(_))));
 }
 
 #[test]
