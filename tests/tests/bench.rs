@@ -1,6 +1,6 @@
 //! The bench itself: other tests prove little unless it does what it says.
 
-use ckpt_tests::{Cluster, ClusterOptions, HostOptions, Mpi, Slurm, Steps, require, wait_until};
+use ckpt_tests::{Cluster, ClusterOptions, HostOptions, Mpi, Signal, Slurm, Steps, require, wait_until};
 use std::{
     io::{BufRead, BufReader},
     path::Path,
@@ -30,6 +30,7 @@ fn hosts_are_apart_and_reach_each_other_by_ssh() {
 
     let mut sleeper = far.start("sleep 1000");
     wait_until("the sleeper", || cluster.processes_named("sleep").len() == 1);
+    sleeper.signal(Signal::SIGSTOP);
     cluster.remove_host("far");
     assert!(!sleeper.wait().status.success());
     cluster.run("ssh far true").assert_stderr("Could not resolve");

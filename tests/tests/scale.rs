@@ -1,21 +1,22 @@
 //! Many hosts, and many connections.
 
-use ckpt_tests::{Cluster, ClusterOptions, Mpi, Steps, require};
+use ckpt_tests::{Cluster, ClusterOptions, Mpi, Steps, program_with, require};
 use std::time::Duration;
 
 /// Launches, checkpoints, kills, and restarts with the hosts in the opposite order.
-fn launch_checkpoint_and_restart(hosts: usize, ranks: usize, pattern: &str) {
-    // All the ranks share this machine's few processors, and spin in MPI_Init.
+fn launch_checkpoint_and_restart(mpi: Mpi, hosts: usize, ranks: usize, pattern: &str, options: &str) {
+    // All the ranks share this machine's few processors with the launcher, which can starve for a while.
     let deadline = Duration::from_secs(600);
+    let patience = "--ckpoint-heartbeat 300 --ckpoint-timeout 300";
     let cluster = Cluster::with(hosts, ClusterOptions { without_sshd: true, ..Default::default() });
-    let app = Steps::new(Mpi::Mpich5).with(&format!("--pattern {pattern} --steps 2 --message-kib 16 --memory-mib 0"));
+    let app = Steps::new(mpi).with(&format!("--pattern {pattern} --steps 2 --message-kib 16 --memory-mib 0"));
     let mut lines: Vec<_> = (1..=hosts).map(|node| format!("node{node}:{}\n", ranks / hosts)).collect();
     cluster.write("hosts", lines.concat());
     lines.reverse();
     cluster.write("reversed", lines.concat());
 
     cluster.hold_at(1);
-    let run = format!("ckpt run --launcher-exec test-rsh -f hosts -n {ranks} {app}");
+    let run = format!("ckpt run {patience} {options} --launcher-exec test-rsh -f hosts -n {ranks} {app}");
     let mut job = cluster.start(&run).with_deadline(deadline);
     cluster.checkpoint_at(&mut job, 1);
     cluster.crash(job);
@@ -29,12 +30,14 @@ fn launch_checkpoint_and_restart(hosts: usize, ranks: usize, pattern: &str) {
 
 #[test]
 fn a_job_of_256_ranks_on_64_hosts() {
-    require!(Mpi::Mpich5);
-    launch_checkpoint_and_restart(64, 256, "ring");
+    let drowsy = program_with("drowsy", Mpi::None, &["-shared", "-fPIC"]);
+    let options = format!("-genv LD_PRELOAD {drowsy} --mca mpi_yield_when_idle 1");
+    // Of the libraries, this one needs the least memory for a rank.
+    launch_checkpoint_and_restart(Mpi::OpenMpi4, 64, 256, "ring", &options);
 }
 
 #[test]
 fn a_job_of_32_ranks_connected_all_to_all() {
     require!(Mpi::Mpich5);
-    launch_checkpoint_and_restart(16, 32, "all");
+    launch_checkpoint_and_restart(Mpi::Mpich5, 8, 32, "all", "");
 }

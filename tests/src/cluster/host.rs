@@ -2,8 +2,8 @@
 
 use super::site::{Site, make_folder};
 use crate::{
-    Job, Launch, Outcome, Process,
-    system::{clean_command, only_child, output_of, start_keeper, wait_until},
+    Job, Launch, Outcome, Process, Signal,
+    system::{clean_command, deadline, only_child, output_of, poll, start_keeper, wait_until},
 };
 use std::{
     fs,
@@ -174,11 +174,23 @@ impl Host {
     /// Kills every process of the host, for good. Its peers see their connections close, unless it
     /// was cut off first; that is how a power cut looks.
     pub fn kill(&self) {
-        if let Some(mut keeper) = self.0.keeper.lock().unwrap().take() {
-            self.site().networks.lock().unwrap().remove(self.name());
-            // Waiting closes init's stdin first, and init's end waits for all the others.
-            let _ = keeper.wait();
-        }
+        let Some(mut keeper) = self.0.keeper.lock().unwrap().take() else { return };
+        let network = self.site().networks.lock().unwrap().remove(self.name()).unwrap();
+        // While it is open, the namespace's number cannot pass to another cluster's host.
+        let _held = fs::File::open(format!("/proc/{}/ns/net", self.0.init));
+        keeper.stdin = None;
+        let ended = poll(deadline(), || {
+            if keeper.try_wait().unwrap().is_some() {
+                return true;
+            }
+            // Init's end waits until all the others are reaped, which a stopped `nsenter` would never do.
+            let processes = Process::in_networks(&[(network.clone(), self.name())]);
+            for wrapper in processes.iter().filter(|process| process.name == "nsenter") {
+                wrapper.signal(Signal::SIGCONT);
+            }
+            false
+        });
+        assert!(ended || std::thread::panicking(), "{} does not die", self.name());
     }
 
     pub fn is_alive(&self) -> bool {

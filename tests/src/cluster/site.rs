@@ -27,7 +27,12 @@ pub(crate) struct User {
 
 impl User {
     pub const ROOT: Self = Self { name: "root", id: 0 };
-    pub const ORDINARY: Self = Self { name: "tester", id: 4242 };
+
+    /// The kernel limits pipe buffers and more by uid, so each test process takes one of its own,
+    /// from a range that lies between Debian's accounts and its subordinate ids.
+    pub fn ordinary() -> Self {
+        Self { name: "tester", id: 70_000 + std::process::id() % 30_000 }
+    }
 
     /// A wrapper that becomes this user, with the groups that a login would give.
     pub fn switch_to(self) -> [String; 4] {
@@ -49,7 +54,7 @@ pub(crate) struct Site {
 impl Site {
     pub fn create(options: ClusterOptions) -> Self {
         assert!(nix::unistd::geteuid().is_root(), "the test cluster needs root; see docs/testing.md");
-        let user = if options.as_root { User::ROOT } else { User::ORDINARY };
+        let user = if options.as_root { User::ROOT } else { User::ordinary() };
         // Not under /tmp, which the hosts replace.
         let temporary = tempfile::Builder::new().prefix("ckpt-test.").tempdir_in("/var/tmp").unwrap();
         let folder = temporary.path();
@@ -138,7 +143,7 @@ fn write_accounts(folder: &Path, user: User) {
     let home = folder.join("home");
     let mut passwd = String::from("sshd:*:100:65534::/run/sshd:/bin/false\nnobody:*:65534:65534::/:/bin/false\n");
     let mut group = String::from("tty:x:5:\nnogroup:x:65534:\n");
-    for User { name, id } in [User::ROOT, User::ORDINARY] {
+    for User { name, id } in [User::ROOT, User::ordinary()] {
         let home = if id == user.id { home.as_path() } else { Path::new("/run") };
         passwd += &format!("{name}:*:{id}:{id}::{}:/bin/sh\n", home.display());
         group += &format!("{name}:x:{id}:\n");
