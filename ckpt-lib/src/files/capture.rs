@@ -70,7 +70,7 @@ impl Captured {
         drop(pieces);
         for Deferred { stream, file, stamp } in self.deferred {
             contents::read(&file, stamp.length, |offset, bytes| put(image, &stream, offset, &bytes, peers))?;
-            if !Stamp::of(&file.metadata()?).resembles(&stamp) {
+            if !Stamp::fresh(&file)?.resembles(&stamp) {
                 // What was read is a mixture. A restart will see that the file has changed.
                 let stored = Contents::Stream(stream);
                 for input in self.record.inputs.values_mut().filter(|input| input.file.contents == stored) {
@@ -116,6 +116,7 @@ impl<'a> Capture<'a> {
     pub fn take(mut self, inventory: Inventory, segments: &[Held], journal: u64) -> Result<Captured> {
         let mut record = Record { journal, excluded: self.scope.excluded.clone(), ..Record::default() };
         self.private_files(&mut record).context("cannot save the job's /dev/shm")?;
+        super::refresh_names(inventory.outputs.keys());
         for (path, output) in &inventory.outputs {
             self.peers.progress(0);
             let state = state_of(path, output.whole, || self.output(path, output));

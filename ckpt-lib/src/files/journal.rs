@@ -6,7 +6,9 @@
 //! so that a record which a crash cut short is always the last.
 
 use super::{
-    Scope, contents,
+    Scope,
+    capture::time_until_steady,
+    contents,
     place::Place,
     record::{Contents, FileState, RealPath, Stamp, State, is_system},
     state_of,
@@ -25,9 +27,8 @@ use std::{
     fs::File,
     io::{Read, Seek, SeekFrom},
     os::unix::fs::MetadataExt,
-    path::Path,
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering::SeqCst},
     },
     thread::JoinHandle,
@@ -50,6 +51,7 @@ struct Note {
     appends: bool,
     replaces: bool,
     moves: bool,
+    unsure: bool,
 }
 
 /// What one node's journals say of a path.
@@ -63,6 +65,8 @@ pub struct Touched {
     pub replaced: bool,
     /// It went, or came, with a folder that was renamed.
     pub moved: bool,
+    /// It could not be read, or may have been changed already when it was.
+    pub unsure: bool,
 }
 
 fn journal_name(journal: u64, run: u32) -> String {
@@ -88,6 +92,7 @@ pub fn read(store: &Store, journal: u64) -> Result<BTreeMap<RealPath, Touched>> 
                 only_appended: true,
                 replaced: note.replaces,
                 moved: false,
+                unsure: note.unsure,
             };
             let touched = paths.entry(note.path).or_insert(first);
             touched.only_appended &= note.appends;
@@ -116,7 +121,6 @@ struct Shared {
     stop: AtomicBool,
     /// When the job last stood still: what is absent when the job makes it was absent then.
     last_pause: AtomicI64,
-    failure: Mutex<Option<String>>,
 }
 
 impl Journal {
@@ -133,8 +137,7 @@ impl Journal {
         if board.journal.load(SeqCst) == 0 {
             board.journal.store(getrandom::u64().map_err(std::io::Error::other)?.max(1), SeqCst);
         }
-        let shared =
-            Arc::new(Shared { board, stop: false.into(), last_pause: now().into(), failure: Mutex::default() });
+        let shared = Arc::new(Shared { board, stop: false.into(), last_pause: now().into() });
         let writer = Writer {
             shared: shared.clone(),
             store,
@@ -144,6 +147,8 @@ impl Journal {
             known: HashSet::new(),
             name: None,
             room: MAX_RUN_BYTES,
+            unwritten: Vec::new(),
+            warned: false,
         };
         let thread = std::thread::Builder::new().name("journal".into()).spawn(move || writer.run())?;
         Ok(Self { shared, thread: Some(thread) })
@@ -162,13 +167,6 @@ impl Journal {
             board.armed.store(1, SeqCst);
         }
         Ok(log)
-    }
-
-    /// What has gone unrecorded since this was last asked.
-    pub fn trouble(&self) -> Option<String> {
-        let unlogged = self.shared.board.incomplete.swap(0, SeqCst) != 0;
-        let failure = self.shared.failure.lock().ok()?.take();
-        failure.or_else(|| unlogged.then(|| "a process was out of descriptors, or /dev/shm was full".into()))
     }
 }
 
@@ -190,6 +188,9 @@ struct Writer {
     known: HashSet<RealPath>,
     name: Option<String>,
     room: u64,
+    /// Notes that the store has not yet taken.
+    unwritten: Vec<u8>,
+    warned: bool,
 }
 
 impl Writer {
@@ -197,10 +198,12 @@ impl Writer {
         let board = self.shared.board;
         loop {
             let (asked, stop) = (board.asked.load(SeqCst), self.shared.stop.load(SeqCst));
+            if board.incomplete.swap(0, SeqCst) != 0 {
+                self.warn("a process is out of descriptors, or the job's /dev/shm is full");
+            }
             if board.armed.load(SeqCst) != 0 {
-                if let Err(error) = self.catch_up() {
-                    self.name = None; // It may end in half a record.
-                    self.report(&error);
+                if let Err(error) = self.catch_up().and_then(|()| self.write_out()) {
+                    self.warn(&format!("{error:#}"));
                 }
                 // Even after a failure: the job's work comes first.
                 board.journalled.fetch_max(self.read, SeqCst);
@@ -209,98 +212,118 @@ impl Writer {
             if stop {
                 return;
             }
-            // SAFETY: the board stays mapped, and there is no timeout to read.
-            unsafe { libc::syscall(libc::SYS_futex, board.asked.as_ptr(), libc::FUTEX_WAIT, asked, 0_usize) };
+            let retry = libc::timespec { tv_sec: 1, tv_nsec: 0 };
+            let timeout = (!self.unwritten.is_empty()).then_some(&retry);
+            // SAFETY: the board stays mapped, and the timeout is null or outlives the call.
+            unsafe { libc::syscall(libc::SYS_futex, board.asked.as_ptr(), libc::FUTEX_WAIT, asked, timeout) };
         }
     }
 
-    fn report(&self, error: &anyhow::Error) {
-        if let Ok(mut failure) = self.shared.failure.lock() {
-            failure.get_or_insert_with(|| format!("{error:#}"));
+    /// At once, as whatever has gone wrong may well end the job before its next checkpoint.
+    fn warn(&mut self, cause: &str) {
+        if !std::mem::replace(&mut self.warned, true) {
+            tracing::warn!(
+                "cannot note the files that the job changes, so a restart may not roll all of them back: {cause}"
+            );
         }
     }
 
     fn catch_up(&mut self) -> Result<()> {
+        let board = self.shared.board;
         let mut bytes = Vec::new();
         self.log.seek(SeekFrom::Start(self.read))?;
         self.log.read_to_end(&mut bytes)?;
-        let covered = self.shared.board.journalled.load(SeqCst).saturating_sub(self.read).min(bytes.len() as u64);
+        let covered = board.journalled.load(SeqCst).saturating_sub(self.read).min(bytes.len() as u64);
         let (old, new) = bytes.split_at(covered as usize);
         self.known.extend(Entry::parse_all(old).0.filter_map(|entry| RealPath::from_bytes(entry.path).ok()));
         let (entries, used) = Entry::parse_all(new);
-        self.read += covered + used as u64;
+        let mut end = self.read + covered;
+        self.read = end + used as u64;
 
-        let mut records = Vec::new();
         for entry in entries {
+            end += entry.stored_bytes();
             let Ok(path) = RealPath::from_bytes(entry.path) else { continue };
-            let paths = if entry.change == Change::MoveFolder && entry.existed {
-                self.scope.walk(&path).flatten().collect()
-            } else {
-                vec![path]
-            };
+            let is_tree = entry.change == Change::MoveFolder && entry.existed;
+            let mut paths = if is_tree { self.scope.walk(&path).flatten().collect() } else { vec![path] };
+            paths.retain(|path| self.scope.covers(path));
             for path in paths {
-                if self.scope.covers(&path) {
-                    match self.note(path, &entry) {
-                        Ok(note) => records.extend(frame::encode(&note)?),
-                        Err(error) => self.report(&error),
-                    }
+                let mut note = self.note(path, &entry);
+                if entry.existed {
+                    note.unsure |= note.before.is_some() && end <= board.overdue.load(SeqCst);
+                    raise(&board.answered);
                 }
+                self.unwritten.extend(frame::encode(&note)?);
             }
-        }
-        if !records.is_empty() {
-            let name = self.name()?;
-            self.store.append_note(&name, &records)?;
         }
         Ok(())
     }
 
-    fn note(&mut self, path: RealPath, entry: &Entry) -> Result<Note> {
-        let before = match (self.known.insert(path.clone()), entry.existed) {
-            (false, _) => None,
-            (true, false) => Some(State::Absent { whole: entry.change == Change::MoveFolder }),
-            (true, true) => {
-                state_of(&path, false, || self.preserve(&path)).with_context(|| format!("cannot read {path}"))?
-            }
-        };
-        let since = match &before {
-            Some(State::File(file)) => {
-                file.stamp.changed.0.saturating_mul(1_000_000_000).saturating_add(file.stamp.changed.1)
-            }
-            _ => self.shared.last_pause.load(SeqCst),
-        };
-        let moves = entry.change == Change::MoveFolder;
-        let replaces = moves || entry.change == Change::Replace;
-        Ok(Note { path, before, since, appends: entry.change == Change::Append, replaces, moves })
+    fn write_out(&mut self) -> Result<()> {
+        if !self.unwritten.is_empty() {
+            // Forgotten after a failure, which may have left half a note at its end.
+            let name = self.name.take().map_or_else(|| self.unused_name(), Ok)?;
+            self.store.append_note(&name, &self.unwritten)?;
+            (self.name, self.unwritten, self.warned) = (Some(name), Vec::new(), false);
+        }
+        Ok(())
     }
 
-    fn preserve(&mut self, path: &Path) -> Result<FileState> {
-        let file = contents::open(path)?;
+    fn note(&mut self, path: RealPath, entry: &Entry) -> Note {
+        let moves = entry.change == Change::MoveFolder;
+        let (mut since, mut unsure) = (self.shared.last_pause.load(SeqCst), false);
+        let before = match (self.known.insert(path.clone()), entry.existed) {
+            (false, _) => Ok(None),
+            (true, false) => Ok(Some(State::Absent { whole: moves })),
+            (true, true) => state_of(&path, false, || {
+                let file = contents::open(&path)?;
+                let saved = self.preserve(&file)?;
+                // Another node may have been let loose on it meanwhile. Its note is then the earlier.
+                let after = Stamp::fresh(&file)?;
+                since = after.changed.0.saturating_mul(1_000_000_000).saturating_add(after.changed.1);
+                unsure = !after.resembles(&saved.stamp);
+                Ok(saved)
+            }),
+        };
+        let (unsure, replaces) = (unsure || before.is_err(), moves || entry.change == Change::Replace);
+        Note {
+            path,
+            before: before.unwrap_or_default(),
+            since,
+            appends: entry.change == Change::Append,
+            replaces,
+            moves,
+            unsure,
+        }
+    }
+
+    fn preserve(&mut self, file: &File) -> Result<FileState> {
         let status = file.metadata()?;
         let mut stamp = Stamp::of(&status);
-        let contents = if stamp.length <= MAX_FILE_BYTES.min(self.scope.size_limit) && stamp.length < self.room {
+        let mut contents = Contents::Unsaved { only_appended: true, tail: contents::tail(file, stamp.length)? };
+        let mut steady = true;
+        if stamp.length <= MAX_FILE_BYTES.min(self.scope.size_limit) && stamp.length < self.room {
             let mut bytes = Vec::new();
-            stamp.length = (&file).take(stamp.length).read_to_end(&mut bytes)? as u64;
+            stamp.length = file.take(stamp.length).read_to_end(&mut bytes)? as u64;
             let digest = Sha256::digest(&bytes).into();
-            self.store.put_note(&contents_name(self.shared.board.journal.load(SeqCst), &digest), &bytes)?;
             self.room = self.room.saturating_sub(stamp.length.max(MIN_COUNTED_BYTES));
-            Contents::Note(digest)
-        } else {
-            Contents::Unsaved { only_appended: true, tail: contents::tail(&file, stamp.length)? }
-        };
-        // The job writes straight after, perhaps within the same tick of the file system's clock.
-        let steady =
-            super::capture::time_until_steady(&stamp).is_zero() || matches!(contents, Contents::Unsaved { .. });
-        Ok(FileState { mode: status.mode(), stamp, steady, place: Place::of(&file)?, contents })
+            match self.store.put_note(&contents_name(self.shared.board.journal.load(SeqCst), &digest), &bytes) {
+                // The job writes straight after, perhaps within the same tick of the file system's clock.
+                Ok(()) => (contents, steady) = (Contents::Note(digest), time_until_steady(&stamp).is_zero()),
+                Err(error) => self.warn(&error.to_string()),
+            }
+        }
+        Ok(FileState { mode: status.mode(), stamp, steady, place: Place::of(file)?, contents })
     }
 
-    fn name(&mut self) -> Result<String> {
+    fn unused_name(&self) -> Result<String> {
         let mut run = 0;
-        while self.name.is_none() {
+        loop {
             let name = journal_name(self.shared.board.journal.load(SeqCst), run);
-            self.name = self.store.note(&name)?.is_none().then_some(name);
+            if self.store.note(&name)?.is_none_or(|notes| notes.is_empty()) {
+                return Ok(name);
+            }
             run += 1;
         }
-        Ok(self.name.clone().unwrap_or_default())
     }
 }
 

@@ -26,7 +26,7 @@ use journal::Journal;
 use record::{FileState, RealPath, State};
 use serde::{Deserialize, Serialize};
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     ffi::OsString,
     fs::{self, Metadata},
     io::ErrorKind,
@@ -79,11 +79,6 @@ impl Files {
     /// With this node frozen: flushes what the job wrote, and makes its mappings and descriptors
     /// fit for an unprivileged CRIU, or fails by name. Every node has done this before any `capture`.
     pub fn settle(&mut self, job: &Frozen, peers: &dyn Peers) -> Result<()> {
-        if let Some(cause) = self.journal.trouble() {
-            peers.notice(format!(
-                "a file that the job changed went unrecorded, so a restart may not roll it back: {cause}"
-            ));
-        }
         let mut inventory = Inventory::new(&self.journal.pause()?, &self.scope)?;
         let mut survey = Survey::take(job)?;
         kept::sweep(&survey)?;
@@ -102,7 +97,10 @@ impl Files {
             }
             output.mapped = self.ever_mapped.contains(path);
             if output.in_use {
-                flush(path).with_context(|| format!("cannot flush {path}"))?;
+                contents::open(path)
+                    .map_err(Into::into)
+                    .and_then(|file| flush(&file))
+                    .with_context(|| format!("cannot flush {path}"))?;
                 peers.progress(0);
             }
         }
@@ -133,13 +131,19 @@ impl Files {
     }
 }
 
-/// Lets other hosts see what this one has written.
-pub fn flush(path: &Path) -> Result<()> {
-    let file = contents::open(path)?;
-    if place::Place::of(&file)?.disk.is_none() {
+/// Lets other hosts see what this one has written. NFS also reports a full disk only now.
+pub fn flush(file: &fs::File) -> Result<()> {
+    if place::Place::of(file)?.disk.is_none() {
         file.sync_data()?;
     }
     Ok(())
+}
+
+/// An NFS client remembers for up to a minute what a name stood for, or that it stood for nothing.
+/// Opening the folder makes it notice what other hosts have done there.
+pub fn refresh_names<'a>(paths: impl IntoIterator<Item = &'a RealPath>) {
+    let folders: BTreeSet<_> = paths.into_iter().flat_map(|path| path.ancestors().skip(1)).collect();
+    folders.into_iter().for_each(|folder| drop(fs::read_dir(folder)));
 }
 
 /// A [`Policy`], applied to paths as the kernel reports them.

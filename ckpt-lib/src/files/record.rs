@@ -10,11 +10,15 @@ use std::{
     collections::BTreeMap,
     ffi::{OsStr, OsString},
     fmt,
-    fs::Metadata,
+    fs::{File, Metadata},
+    mem::MaybeUninit,
     ops::Deref,
-    os::unix::{
-        ffi::{OsStrExt, OsStringExt},
-        fs::MetadataExt,
+    os::{
+        fd::AsRawFd,
+        unix::{
+            ffi::{OsStrExt, OsStringExt},
+            fs::MetadataExt,
+        },
     },
     path::{Path, PathBuf},
 };
@@ -101,6 +105,24 @@ impl Stamp {
             modified: (status.mtime(), status.mtime_nsec()),
             changed: (status.ctime(), status.ctime_nsec()),
         }
+    }
+
+    /// From the server, where a network file system would answer from its cache.
+    pub fn fresh(file: &File) -> Result<Self> {
+        let mut answer = MaybeUninit::<libc::statx>::uninit();
+        let flags = libc::AT_EMPTY_PATH | libc::AT_STATX_FORCE_SYNC;
+        // SAFETY: the name is a C string, and the buffer has the type that the kernel fills in.
+        unsafe {
+            libc::syscall(
+                libc::SYS_statx,
+                file.as_raw_fd(),
+                c"".as_ptr(),
+                flags,
+                libc::STATX_BASIC_STATS,
+                answer.as_mut_ptr(),
+            )
+        };
+        Ok(Self::of(&file.metadata()?))
     }
 
     /// The weaker test, which renaming or copying a file with its times does not upset.

@@ -44,6 +44,11 @@ impl<'a> Entry<'a> {
         [self.change as u8, if self.existed { b'+' } else { b'-' }]
     }
 
+    /// The bytes that it takes in the log.
+    pub fn stored_bytes(&self) -> u64 {
+        (self.header().len() + self.path.len() + 1) as u64
+    }
+
     /// The entries of a stretch of the log, and the bytes they take. The last may be half written.
     pub fn parse_all(log: &'a [u8]) -> (impl Iterator<Item = Self>, usize) {
         let whole = log.iter().rposition(|&byte| byte == 0).map_or(0, |last| last + 1);
@@ -75,11 +80,13 @@ pub struct Board {
     pub journal: AtomicU64,
     /// How much of the log the journal covers.
     pub journalled: AtomicU64,
+    /// A process gave up waiting for the entry that ends here, so the notes up to it may be too late.
+    pub overdue: AtomicU64,
     /// Set by the first checkpoint. Until then there is nothing to go back to, and nobody waits.
     pub armed: AtomicU32,
     /// A futex that processes raise after adding to the log.
     pub asked: AtomicU32,
-    /// A futex that the proxy raises after `journalled`.
+    /// A futex that the proxy raises after `journalled`, and to show that it is getting on.
     pub answered: AtomicU32,
     /// Set if an entry could not be written.
     pub incomplete: AtomicU32,

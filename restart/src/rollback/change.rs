@@ -3,13 +3,10 @@
 use super::{
     compare::{Action, is_unsaved},
     keep::Keeper,
-    source::{Source, set_attributes},
+    source::{Source, conclude},
 };
 use anyhow::{Result, bail};
-use ckpt_lib::files::{
-    flush,
-    record::{RealPath, State},
-};
+use ckpt_lib::files::record::{RealPath, State};
 use nix::sys::stat::Mode;
 use std::{
     fmt,
@@ -57,15 +54,12 @@ impl Change {
                 let file = File::options().read(true).write(true).custom_flags(libc::O_NOFOLLOW).open(path)?;
                 if matches!(action, Action::Resize { .. }) {
                     file.set_len(saved.stamp.length)?;
-                    set_attributes(saved, &file, saved.mode);
+                    conclude(saved, &file, saved.mode)?;
                 } else {
                     source.write(saved, &file, saved.mode)?;
                 }
             }
             (action, wanted) => bail!("{action:?} does not apply to {wanted:?}"),
-        }
-        if matches!(self.wanted, State::File(_)) {
-            flush(path)?;
         }
         Ok(())
     }

@@ -33,6 +33,8 @@ pub struct Decision {
     pub copies: BTreeSet<RealPath>,
     /// Files that another node puts back, with their lengths.
     pub left_to_others: Vec<(RealPath, u64)>,
+    /// The paths that some node may change.
+    pub in_question: Vec<RealPath>,
     pub warnings: Vec<String>,
 }
 
@@ -68,6 +70,7 @@ pub fn decide(record: &Record, source: &Source, force: bool) -> Result<Decision>
         source.peers.progress(0);
         decider.settle(claim, wish, &claims).with_context(|| format!("cannot check {}", claim.path))?;
     }
+    decider.decision.in_question = own.into_iter().map(|claim| claim.path).collect();
     decider.check_locks();
     refuse(decider.obstacles, "")?;
     refuse(decider.doubts, "; --force restarts all the same, with the files as they are")?;
@@ -110,11 +113,16 @@ impl Decider<'_> {
 
     fn settle(&mut self, own: &Claim, wish: Wish, claims: &Claims) -> Result<()> {
         let Claim { path, place, .. } = own;
-        let Some(mut wanted) = wish.state else { return Ok(()) };
         if let Some(conflict) = claims.conflict(own) {
             self.doubt(conflict);
         }
         let wins = claims.winner(path, *place).is_some_and(|winner| winner.node == own.node);
+        if wins && wish.unsure {
+            self.doubt(format!(
+                "the job changed {path} after the checkpoint, and its state before that could not be noted"
+            ));
+        }
+        let Some(mut wanted) = wish.state else { return Ok(()) };
         if own.only_read && claims.to(path, *place).all(|claim| claim.only_read) {
             return self.settle_input(path, wanted, wins);
         }

@@ -19,6 +19,7 @@ use ckpt_lib::{
     files::{
         contents,
         record::{Record, State},
+        refresh_names,
     },
     freeze::Frozen,
     peers::{Peers, share},
@@ -89,6 +90,7 @@ impl Plan {
         }
         peers.all_gather(Vec::new())?;
 
+        refresh_names(self.decision.in_question.iter().chain(self.record.outputs.keys()));
         self.decision.left_to_others.iter().try_for_each(|(path, length)| confirm(path, *length))?;
         let _ = self.unlinked.set(private::substitute(&self.record, &self.decision, images, label, &source)?);
         Ok(())
@@ -117,10 +119,8 @@ impl Plan {
     }
 }
 
-/// Checks that another node's rollback shows here too. Opening the folder and the file also makes
-/// an NFS client drop what it has cached of them.
+/// Checks that another node's rollback shows here too.
 fn confirm(path: &Path, length: u64) -> Result<()> {
-    let _ = std::fs::read_dir(path.parent().unwrap_or(path));
     let found = contents::open(path).and_then(|file| file.metadata()).map(|status| status.len());
     ensure!(
         found.is_ok_and(|found| found == length),

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use ckpt_lib::{
     files::{
         contents::{self, Stored},
-        journal,
+        flush, journal,
         record::{Contents, FileState},
     },
     peers::Peers,
@@ -68,13 +68,14 @@ impl Source<'_> {
             }
             Contents::Unsaved { .. } => bail!("its contents were not saved"),
         }
-        set_attributes(saved, file, mode);
-        Ok(())
+        conclude(saved, file, mode)
     }
 }
 
-/// Only a file's owner may do this, and the job may have been writing to somebody else's.
-pub fn set_attributes(saved: &FileState, file: &File, mode: u32) {
+/// Flushes `file`, and sets its mode and time.
+pub fn conclude(saved: &FileState, file: &File, mode: u32) -> Result<()> {
+    flush(file)?;
+    // Only a file's owner may do the rest, and the job may have been writing to somebody else's.
     let _ = file.set_permissions(Permissions::from_mode(mode & 0o777));
     let (seconds, nanoseconds) = saved.stamp.modified;
     if let (Ok(seconds), Ok(nanoseconds @ ..1_000_000_000)) = (seconds.try_into(), nanoseconds.try_into())
@@ -82,4 +83,5 @@ pub fn set_attributes(saved: &FileState, file: &File, mode: u32) {
     {
         let _ = file.set_modified(time);
     }
+    Ok(())
 }

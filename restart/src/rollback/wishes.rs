@@ -11,6 +11,7 @@ use ckpt_lib::files::{
     journal::{self, Touched},
     look_at,
     record::{Contents, RealPath, Record, State, check_leads_through_folders},
+    refresh_names,
 };
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
@@ -27,11 +28,12 @@ pub struct Wish {
     pub only_read: bool,
     /// The job went on to discard the old contents, and will do so again.
     pub replaced: bool,
+    pub unsure: bool,
 }
 
 impl Wish {
     fn new(state: Option<State>, basis: Basis) -> Self {
-        Self { state, basis, only_appended: true, only_read: basis == Basis::Read, replaced: false }
+        Self { state, basis, only_appended: true, only_read: basis == Basis::Read, replaced: false, unsure: false }
     }
 
     fn recorded(state: &State) -> Self {
@@ -41,7 +43,12 @@ impl Wish {
 
     fn noted(touched: Touched) -> Self {
         let basis = if touched.before.is_some() { Basis::Journal { since: touched.since } } else { Basis::Hearsay };
-        Self { only_appended: touched.only_appended, replaced: touched.replaced, ..Self::new(touched.before, basis) }
+        Self {
+            only_appended: touched.only_appended,
+            replaced: touched.replaced,
+            unsure: touched.unsure,
+            ..Self::new(touched.before, basis)
+        }
     }
 
     fn add(&mut self, noted: Self) {
@@ -68,6 +75,8 @@ pub struct Wishes {
 
 impl Wishes {
     pub fn gather(record: &Record, source: &Source) -> Result<Self> {
+        let journal = journal::read(source.store, record.journal)?;
+        refresh_names(record.outputs.keys().chain(record.inputs.keys()).chain(journal.keys()));
         let mut wishes = Self::default();
         let mut whole = Vec::new();
         for (path, state) in &record.outputs {
@@ -81,7 +90,7 @@ impl Wishes {
                 wishes.paths.insert(path.clone(), Wish::new(Some(State::File(input.file.clone())), Basis::Read));
             }
         }
-        for (path, touched) in journal::read(source.store, record.journal)? {
+        for (path, touched) in journal {
             check_leads_through_folders(&record.outputs, &path)?;
             // Another folder may be in its place. The journal lists all that this one held.
             whole.extend(touched.moved.then(|| path.clone()));

@@ -1,8 +1,12 @@
 //! Rolling back what the job has written, on one host.
 
 use crate::{STEPS, advance, assert_same, crash, end, kept, lines, tree, write_job};
-use ckpt_tests::{Cluster, Mpi, program};
-use std::{fs, os::unix::fs::FileExt, path::Path};
+use ckpt_tests::{Cluster, Mpi, program, wait_until};
+use std::{
+    fs,
+    os::unix::fs::{FileExt, PermissionsExt, chown},
+    path::Path,
+};
 
 /// The folder that `outputs.c` starts from.
 fn lay_out(cluster: &Cluster, folder: &str) {
@@ -175,4 +179,32 @@ fn a_file_that_has_not_changed_is_not_read_again() {
     fs::remove_file(cluster.path("finished")).unwrap();
     cluster.run("restart").assert_success();
     assert!(cluster.read("finished") == "y\n".repeat(BYTES as usize / 2));
+}
+
+#[test]
+fn notes_that_the_prefix_cannot_take_are_warned_of_and_written_later() {
+    let cluster = Cluster::new(0);
+    cluster.write("log", lines([0]));
+    write_job(&cluster, "", "if ((step > 3)); then echo $step >>log; fi");
+    cluster.hold_at(3);
+    let mut job = cluster.start("ckpt run ./job");
+    job.wait_for_step(3);
+    job.checkpoint();
+    let notes = cluster.mkdir("checkpoints/notes");
+    fs::set_permissions(&notes, fs::Permissions::from_mode(0o555)).unwrap();
+    chown(&notes, Some(0), None).unwrap();
+    advance(&cluster, &mut job, 6);
+    job.wait_for_stderr("cannot note the files that the job changes");
+
+    chown(&notes, Some(cluster.uid()), None).unwrap();
+    fs::set_permissions(&notes, fs::Permissions::from_mode(0o700)).unwrap();
+    wait_until("the notes", || {
+        let mut entries = fs::read_dir(&notes).unwrap().flatten();
+        entries.any(|entry| {
+            entry.file_name().as_encoded_bytes().starts_with(b"files-") && entry.metadata().unwrap().len() > 0
+        })
+    });
+    end(&cluster, job);
+    cluster.run("restart").assert_success();
+    assert_eq!(cluster.read("log"), lines([0, 4, 5, 6, 7, 8]));
 }

@@ -21,12 +21,10 @@ pub fn note(target: &mut Target, change: Change, existed: bool, needs: Needs) {
     let entry = Entry { change, existed, path: target.path() };
     let Some(end) = append(&entry) else {
         board.incomplete.store(1, SeqCst);
-        return;
+        return ring(board);
     };
     if board.armed.load(SeqCst) != 0 {
-        board.asked.fetch_add(1, SeqCst);
-        // SAFETY: the board stays mapped.
-        unsafe { libc::syscall(libc::SYS_futex, board.asked.as_ptr(), libc::FUTEX_WAKE, 1) };
+        ring(board);
         // A new file that is written from its start has no past to lose, and comes out the same
         // when it is written again. Jobs make thousands of those.
         if existed || change != Change::Replace {
@@ -50,10 +48,16 @@ fn append(entry: &Entry) -> Option<u64> {
     u64::try_from(unsafe { libc::syscall(libc::SYS_lseek, log.0, 0_i64, libc::SEEK_CUR) }).ok()
 }
 
+fn ring(board: &Board) {
+    board.asked.fetch_add(1, SeqCst);
+    // SAFETY: the board stays mapped.
+    unsafe { libc::syscall(libc::SYS_futex, board.asked.as_ptr(), libc::FUTEX_WAKE, 1) };
+}
+
 fn await_journal(board: &Board, end: u64) {
     let second = libc::timespec { tv_sec: 1, tv_nsec: 0 };
-    let mut waited = 0;
-    while waited < PATIENCE_SECONDS {
+    let mut silence = 0;
+    while silence < PATIENCE_SECONDS {
         let answered = board.answered.load(SeqCst);
         if board.journalled.load(SeqCst) >= end {
             return;
@@ -61,10 +65,10 @@ fn await_journal(board: &Board, end: u64) {
         // SAFETY: the board stays mapped, and the timeout outlives the call.
         let woken =
             unsafe { libc::syscall(libc::SYS_futex, board.answered.as_ptr(), libc::FUTEX_WAIT, answered, &second) };
-        if woken < 0 && !matches!(std::io::Error::last_os_error().raw_os_error(), Some(libc::EINTR | libc::EAGAIN)) {
-            waited += 1;
-        }
+        let interrupted = woken < 0 && std::io::Error::last_os_error().raw_os_error() == Some(libc::EINTR);
+        silence = if board.answered.load(SeqCst) == answered { silence + u32::from(!interrupted) } else { 0 };
     }
+    board.overdue.fetch_max(end, SeqCst);
 }
 
 /// Mapped at first use. Threads that race here each map it, which wastes only addresses.
