@@ -14,6 +14,7 @@ pub mod network;
 pub mod node;
 pub mod parallel;
 pub mod peers;
+pub mod pipes;
 pub mod process;
 pub mod record;
 pub mod sandbox;

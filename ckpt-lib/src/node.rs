@@ -6,7 +6,7 @@ use crate::freeze::{Freezer, Frozen};
 use crate::memory::{self, Buffer, Staged};
 use crate::network::{self, Network};
 use crate::sandbox::{self, Clocks, JOB_ROOT_PID, TimeNamespace};
-use crate::{host, peers::Peers, process, record};
+use crate::{host, peers::Peers, pipes::Shrunk, process, record};
 use anyhow::{Context, Result};
 use ckpt_link::{message::Rank, paths};
 use ckpt_storage::{ImageWriter, NodeImage};
@@ -29,6 +29,7 @@ pub struct Record {
     pub identity: Identity,
     pub host: host::Facts,
     pub job: Frozen,
+    pub pipes: Shrunk,
     pub clocks: Clocks,
     pub next_pid: i32,
     pub network: network::Saved,
@@ -65,13 +66,14 @@ pub struct Node {
 pub struct Round {
     ready: Option<(ReadyDump, Buffer, u64)>,
     frozen: Option<(Frozen, Instant)>,
+    pipes: Shrunk,
     network_disturbed: bool,
 }
 
 impl Round {
     /// A restored job stands as after a dump.
-    pub fn restored(job: Frozen) -> Self {
-        Self { ready: None, frozen: Some((job, Instant::now())), network_disturbed: true }
+    pub fn restored(job: Frozen, pipes: Shrunk) -> Self {
+        Self { ready: None, frozen: Some((job, Instant::now())), pipes, network_disturbed: true }
     }
 }
 
@@ -104,6 +106,7 @@ impl Node {
             let (job, _) = self.round.frozen.insert((self.freezer.freeze(ranks.clone(), peers)?, since));
             if tries == FREEZE_TRIES || !self.network.mid_request(job)? {
                 tracing::debug!("parked after {:?}", since.elapsed());
+                self.round.pipes = Shrunk::shrink_all(job);
                 self.files.settle(job, peers)?;
                 break;
             }
@@ -144,6 +147,7 @@ impl Node {
             identity: self.identity.clone(),
             host: host::Facts::of_this_host(self.criu.version)?,
             job: job.clone(),
+            pipes: self.round.pipes.clone(),
             clocks,
             next_pid: sandbox::next_pid()?,
             network,
@@ -160,6 +164,7 @@ impl Node {
             self.network.resume(&job, peers)?;
         }
         self.files.release(&job)?;
+        round.pipes.grow_back();
         tracing::debug!("network resumed after {:?}", since.elapsed());
         job.thaw()?;
         Ok(since.elapsed())

@@ -1,5 +1,6 @@
 //! Bringing a job back: choose a checkpoint, check the hosts, place nodes, roll files back, restore.
 
+mod binding;
 mod check;
 pub mod choose;
 mod credentials;

@@ -4,6 +4,8 @@ use anyhow::{Context, Result, ensure};
 use ckpt_lib::memory::pages;
 use ckpt_lib::{freeze::Frozen, parallel, peers::Peers, process::Memory};
 use ckpt_storage::{CHUNK_BYTES, Extent, ImageReader};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
 use std::collections::BTreeMap;
 use std::{fs::File, io::Write, path::Path};
 
@@ -16,30 +18,38 @@ pub fn unpack_pages(image: &ImageReader, job: &Frozen, images: &Path) -> Result<
     })
 }
 
-/// Fills the bulk into the restored, frozen `job`.
-pub fn fill(image: &ImageReader, job: &Frozen, peers: &dyn Peers) -> Result<()> {
+/// Fills the bulk into the restored, frozen `job`, of which the processes `bound` are bound.
+pub fn fill(image: &ImageReader, job: &Frozen, bound: &[(i32, CpuSet)], peers: &dyn Peers) -> Result<()> {
     let memories =
         job.pids().into_iter().map(|pid| Ok((pid, Memory::open(pid)?))).collect::<Result<BTreeMap<_, _>>>()?;
-    read_bulk(image, job, peers, |pid, address, bytes| {
-        memories[&pid]
+    let write = |pid, address, bytes: &[u8]| {
+        let memory: &Memory = &memories[&pid];
+        memory
             .write(address, bytes)
             .with_context(|| format!("cannot fill in the memory of {} at {address:#x}", job.describe(pid)))
-    })
+    };
+    // A page lands on the NUMA node of the thread that writes it first.
+    parallel::for_each(bound.iter(), |(pid, cpus), _| {
+        sched_setaffinity(Pid::from_raw(0), cpus)?;
+        read_bulk(image, &[*pid], peers, write)
+    })?;
+    let free: Vec<i32> = job.pids().into_iter().filter(|&pid| bound.iter().all(|process| process.0 != pid)).collect();
+    read_bulk(image, &free, peers, write)
 }
 
 /// Proves that [`fill`] will meet no damage.
 pub fn verify(image: &ImageReader, job: &Frozen, peers: &dyn Peers) -> Result<()> {
-    read_bulk(image, job, peers, |_, _, _| Ok(()))
+    read_bulk(image, &job.pids(), peers, |_, _, _| Ok(()))
 }
 
 fn read_bulk(
     image: &ImageReader,
-    job: &Frozen,
+    pids: &[i32],
     peers: &dyn Peers,
     use_bytes: impl Fn(i32, u64, &[u8]) -> Result<()> + Sync,
 ) -> Result<()> {
     let (streams, mut extents) = (image.streams(), Vec::new());
-    for pid in job.pids() {
+    for &pid in pids {
         let stream = pages::stream_name(pid, true);
         if streams.contains(&stream.as_str()) {
             // Fresh memory is zero already, and costs nothing until it is touched.

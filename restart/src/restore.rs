@@ -1,18 +1,16 @@
 //! Restoring one node in a fresh sandbox: open, check, restore.
 
-use crate::{check, credentials, memory, rollback::Plan};
+use crate::{binding, check, credentials, memory, rollback::Plan};
 use anyhow::{Context, Result, ensure};
 use ckpt_lib::criu::{self, Criu};
-use ckpt_lib::freeze::Frozen;
 use ckpt_lib::job_root::FarEnds;
 use ckpt_lib::network::{self, Network};
-use ckpt_lib::node::{self, Identity, Record};
+use ckpt_lib::node::{self, Identity, Record, Round};
 use ckpt_lib::peers::{self, Peers};
 use ckpt_lib::sandbox::{self, TimeNamespace};
 use ckpt_lib::{host::Facts, record};
 use ckpt_link::message::Rank;
 use ckpt_storage::{ImageReader, Store};
-use nix::sched::{CpuSet, sched_setaffinity};
 
 /// CRIU gives its helpers the first pids that the job does not use.
 const PIDS_FOR_CRIU_HELPERS: i32 = 256;
@@ -31,7 +29,7 @@ pub struct CheckedNode {
 
 /// A node whose processes are back, frozen and with their network closed.
 pub struct RestoredNode {
-    pub job: Frozen,
+    pub round: Round,
     pub time: TimeNamespace,
     pub identity: Identity,
 }
@@ -88,12 +86,13 @@ impl CheckedNode {
         self.plan.describe()
     }
 
-    /// On all nodes at once. The job root gets `pipes`. `label` is unique to this restart.
+    /// On all nodes at once. The job root gets `pipes`, and ranks their `cpus`. `label` is unique to this restart.
     pub fn restore(
         self,
         criu: &Criu,
         network: &Network,
         pipes: FarEnds,
+        cpus: &[(Rank, Vec<usize>)],
         label: &str,
         peers: &dyn Peers,
     ) -> Result<RestoredNode> {
@@ -109,25 +108,14 @@ impl CheckedNode {
         criu.restore(&images, &stand_ins, &time, peers)?;
         tracing::debug!("CRIU done after {:?}", since.elapsed());
         std::fs::remove_dir_all(&images)?;
-        memory::fill(&image, &record.job, peers)?;
+        let bound = binding::apply(&record.job, cpus)?;
+        memory::fill(&image, &record.job, &bound, peers)?;
         tracing::debug!("memory filled after {:?}", since.elapsed());
         self.plan.finish(&record.job)?;
         Ok(RestoredNode {
-            job: record.job,
+            round: Round::restored(record.job, record.pipes),
             time,
             identity: Identity { pipe_inodes: pipes.inodes()?, ..record.identity },
         })
     }
-}
-
-/// Binds every thread of `rank` and of its children to `cpus` of this host.
-pub fn bind(job: &Frozen, rank: Rank, cpus: &[usize]) -> Result<()> {
-    let mut set = CpuSet::new();
-    cpus.iter().try_for_each(|&cpu| set.set(cpu))?;
-    let processes = job.pids().into_iter().filter(|&pid| job.rank_of(pid) == Some(rank));
-    for tid in processes.flat_map(ckpt_lib::process::threads) {
-        sched_setaffinity(nix::unistd::Pid::from_raw(tid), &set)
-            .with_context(|| format!("cannot bind rank {rank} to CPUs {cpus:?}"))?;
-    }
-    Ok(())
 }

@@ -1,6 +1,7 @@
 /* Holds large blocking transfers halfway until the gate opens, and checks that each call then returns
  * its whole length, with the right bytes. */
 #define _GNU_SOURCE
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -42,7 +43,9 @@ static void take(long way, size_t from, size_t to) {
 
 int main(void) {
     pthread_t threads[WAYS + 1];
-    int pair[2];
+    int pair[2], idle[2];
+    check(pipe(idle) == 0, "pipe", 0);
+    int idle_size = fcntl(idle[0], F_GETPIPE_SZ);
     setlinebuf(stdout);
     for (size_t i = 0; i < BYTES; i++) source[i] = mix(i) >> 56;
     socketpair(AF_UNIX, SOCK_STREAM, 0, pair);
@@ -60,5 +63,6 @@ int main(void) {
     check(write(pair[1], "done", 4) == 4, "write", 0);
     for (long way = 0; way <= WAYS; way++) pthread_join(threads[way], NULL);
     for (long way = 0; way < WAYS; way++) check(memcmp(source, sink[way], BYTES) == 0, "wrong bytes", way);
+    check(fcntl(idle[0], F_GETPIPE_SZ) == idle_size, "a pipe has changed its size", 0);
     puts("all whole");
 }

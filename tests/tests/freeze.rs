@@ -99,3 +99,20 @@ fn blocking_transfers_that_checkpoints_find_halfway_return_their_whole_length() 
     job.wait().assert_success().assert_stdout("all whole");
     cluster.run("restart").assert_success().assert_stdout("all whole");
 }
+
+#[test]
+fn a_job_root_that_does_not_answer_costs_only_the_checkpoint() {
+    let (cluster, app) = (Cluster::new(0), Steps::new(Mpi::None));
+    cluster.hold_at(2);
+    let mut job = cluster.start(&format!("ckpt run --ckpoint-timeout 8 {app}"));
+    job.wait_for_step(2);
+    let root = cluster.processes_named("ckpt-job-root").remove(0);
+    root.signal(Signal::SIGSTOP);
+    let failure = job.try_checkpoint().unwrap_err();
+    assert!(failure.contains("head"), "{failure}");
+    root.signal(Signal::SIGCONT);
+    job.checkpoint();
+    cluster.release();
+    job.wait().assert_checksum(&app.checksum(1));
+    cluster.run("restart").assert_resumed_after(2).assert_checksum(&app.checksum(1));
+}

@@ -108,3 +108,17 @@ fn a_job_with_512_mib_to_spare_in_its_cgroup_is_saved_and_restarted_and_a_smalle
     assert_eq!(refused.stdout, "");
     wait_until("the cgroup to empty", || fs::read(cgroup.folder.join("cgroup.procs")).unwrap().is_empty());
 }
+
+#[test]
+fn a_limit_on_address_space_that_forbids_the_buffer_makes_the_round_stream() {
+    let (cluster, app) = (Cluster::new(0), Steps::new(Mpi::None).with("--memory-mib 400 --steps 2"));
+    cluster.hold_at(1);
+    // The C library reserves 64 MiB of addresses for each further arena.
+    let mut job =
+        cluster.command(&format!("prlimit --as={} ckpt run {app}", 768 * MIB)).env("MALLOC_ARENA_MAX", "1").start();
+    job.wait_for_step(1);
+    job.checkpoint();
+    job.kill();
+    cluster.release();
+    cluster.run("restart").assert_resumed_after(1).assert_checksum(&app.checksum(1));
+}

@@ -20,18 +20,13 @@ pub enum Pause {
     Held(Rank),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum State {
-    Running,
-    Asked,
-    Paused,
-}
-
 #[derive(Debug)]
 pub struct RootLink {
     queue: Sender<ToRoot>,
     answers: Receiver<Pause>,
-    state: State,
+    /// More than one if the job root has let an earlier round down.
+    answers_owed: u32,
+    needs_resume: bool,
     stall_timeout: Duration,
 }
 
@@ -72,35 +67,33 @@ impl RootLink {
                 reporting.send(&ToLauncher::Notice(format!("the job root says: {}", String::from_utf8_lossy(&line))));
             }
         });
-        Self { queue, answers, state: State::Running, stall_timeout }
+        Self { queue, answers, answers_owed: 0, needs_resume: false, stall_timeout }
     }
 
     pub fn pause(&mut self) -> Result<Pause> {
         self.queue.send(ToRoot::Pause).ok().context("the job root has died")?;
-        self.state = State::Asked;
-        self.await_answer()
+        self.answers_owed += 1;
+        self.needs_resume = true;
+        loop {
+            let answer = match self.answers.recv_timeout(self.stall_timeout) {
+                Ok(answer) => answer,
+                Err(error) if error.is_timeout() => {
+                    bail!("the job root has not answered for {:?}; was it stopped?", self.stall_timeout)
+                }
+                Err(_) => bail!("the job root has died"),
+            };
+            self.answers_owed -= 1;
+            if self.answers_owed == 0 {
+                return Ok(answer);
+            }
+        }
     }
 
-    /// Does nothing unless the job root was asked to pause.
+    /// Does nothing unless the job root was asked to pause. One that has not paused ignores it.
     pub fn resume(&mut self) -> Result<()> {
-        if self.state == State::Asked {
-            self.await_answer()?;
-        }
-        if std::mem::replace(&mut self.state, State::Running) == State::Paused {
+        if std::mem::take(&mut self.needs_resume) {
             self.queue.send(ToRoot::Resume { restarted: false }).ok().context("the job root has died")?;
         }
         Ok(())
-    }
-
-    fn await_answer(&mut self) -> Result<Pause> {
-        let answer = match self.answers.recv_timeout(self.stall_timeout) {
-            Ok(answer) => answer,
-            Err(error) if error.is_timeout() => {
-                bail!("the job root has not answered for {:?}; was it stopped?", self.stall_timeout)
-            }
-            Err(_) => bail!("the job root has died"),
-        };
-        self.state = if matches!(answer, Pause::Paused(_)) { State::Paused } else { State::Running };
-        Ok(answer)
     }
 }

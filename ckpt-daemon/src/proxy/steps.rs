@@ -8,7 +8,7 @@ use crate::tier::Levels;
 use anyhow::{Context, Result};
 use ckpt_lib::criu::{self, Criu};
 use ckpt_lib::files::{Files, Policy};
-use ckpt_lib::freeze::{Freezer, Frozen};
+use ckpt_lib::freeze::Freezer;
 use ckpt_lib::job_root::{self, Pipes};
 use ckpt_lib::network::{Contact, Network};
 use ckpt_lib::node::{Identity, Node, Round};
@@ -160,12 +160,12 @@ impl Proxy {
     }
 
     fn restore(&mut self, label: &str, peers: &StepPeers) -> Result<()> {
+        let cpus: Vec<_> = self.ranks().iter().copied().zip(self.cpu_sets()?).collect();
         let ((criu, network), checked) = self.tools.as_ref().zip(self.checked.take()).context(OUT_OF_TURN)?;
         let (pipes, far_ends) = job_root::pipes()?;
-        let restored = checked.restore(criu, network, far_ends, label, peers)?;
-        self.bind_anew(&restored.job)?;
+        let restored = checked.restore(criu, network, far_ends, &cpus, label, peers)?;
         self.restored_pipes = Some(pipes);
-        self.become_node(restored.time, restored.identity, Round::restored(restored.job))
+        self.become_node(restored.time, restored.identity, restored.round)
     }
 
     fn resume(&mut self, peers: &StepPeers) -> Result<Outcome> {
@@ -208,11 +208,6 @@ impl Proxy {
 
     fn cpu_sets(&self) -> Result<Vec<Vec<usize>>> {
         self.set_up.binding.cpu_sets(self.set_up.ranks_before as usize, self.ranks().len())
-    }
-
-    fn bind_anew(&self, job: &Frozen) -> Result<()> {
-        let mut bound = self.ranks().iter().zip(self.cpu_sets()?).filter(|(_, cpus)| !cpus.is_empty());
-        bound.try_for_each(|(&rank, cpus)| ckpt_restart::restore::bind(job, rank, &cpus))
     }
 
     fn answer(&self, outcome: Result<Outcome>, peers: &StepPeers) {

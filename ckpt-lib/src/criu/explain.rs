@@ -7,7 +7,8 @@ use crate::freeze::Frozen;
 const HARMLESS: [&str; 2] = ["RLIMIT_NOFILE", "Can't open /proc/self/loginuid"];
 
 /// A phrase of an error or of a file's name, and what the user can do about it.
-const REMEDIES: [(&str, &str); 8] = [
+const REMEDIES: [(&str, &str); 9] = [
+    ("pipe size", "the user is over fs.pipe-user-pages-soft on this host, which the administrator can raise"),
     ("/dev/infiniband", "RDMA state cannot be saved: let ckpt choose the transports"),
     ("/dev/nvidia", "GPU state cannot be saved"),
     ("/dev/kfd", "GPU state cannot be saved"),

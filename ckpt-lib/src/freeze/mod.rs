@@ -181,12 +181,11 @@ impl Frozen {
             let slots = [&mut call.rdi, &mut call.rsi, &mut call.rdx, &mut call.r10, &mut call.r8, &mut call.r9];
             slots.into_iter().zip(arguments).for_each(|(slot, &argument)| *slot = argument);
             thread.set_registers(call)?;
+            // Let go in mid-call, it would run on from the spot into foreign code. So the deadline
+            // here is the launcher's, which reports the step as stalled.
+            let mut patience = Patience::new(Duration::MAX);
             thread.run_to_syscall_edge(&mut patience)?;
-            if let Err(error) = thread.run_to_syscall_edge(&mut patience) {
-                // Let go in mid-call, it would run on from the spot into foreign code.
-                let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), nix::sys::signal::SIGKILL);
-                return Err(error);
-            }
+            thread.run_to_syscall_edge(&mut patience)?;
             let result = thread.registers()?.rax as i64;
             thread.set_registers(parked)?;
             thread.detach().map(|()| result)

@@ -161,7 +161,12 @@ impl Patience {
         if waited > self.limit {
             return Err(Errno::ETIMEDOUT);
         }
-        std::thread::sleep((waited / 4).clamp(Duration::from_micros(5), Duration::from_millis(20)));
+        // The shortest sleep is some 60 us: too slow to step through the vDSO between two ticks.
+        if waited < Duration::from_micros(100) {
+            std::thread::yield_now();
+        } else {
+            std::thread::sleep((waited / 4).min(Duration::from_millis(20)));
+        }
         Ok(())
     }
 }

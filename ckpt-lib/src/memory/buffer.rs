@@ -1,7 +1,7 @@
 //! The memory that holds a copy of the job's until it is stored.
 
 use crate::{parallel, peers::Peers, process::PAGE_BYTES};
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 use std::{ffi::c_void, num::NonZeroUsize, ptr::NonNull};
 
@@ -19,6 +19,7 @@ unsafe impl Send for Buffer {}
 
 impl Buffer {
     /// Makes it `length` bytes long, with every page in place, so that the pause pays for no fault.
+    /// It stays empty if `ulimit -v` or strict overcommit forbid that, and the round streams.
     pub fn claim(&mut self, length: usize, peers: &dyn Peers) -> Result<()> {
         if self.mapping.is_none_or(|(_, capacity)| capacity < length) {
             *self = Self::default();
@@ -29,8 +30,7 @@ impl Buffer {
             let (access, flags) =
                 (ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE);
             // SAFETY: a new mapping, at an address that the kernel picks.
-            let start =
-                unsafe { mmap_anonymous(None, capacity, access, flags) }.context("cannot map the checkpoint buffer")?;
+            let Ok(start) = (unsafe { mmap_anonymous(None, capacity, access, flags) }) else { return Ok(()) };
             self.mapping = Some((start, capacity.get()));
             self.advise(MmapAdvise::MADV_HUGEPAGE);
             self.advise(MmapAdvise::MADV_DONTFORK);
