@@ -88,10 +88,12 @@ fn is_served_by_its_process_manager(mpi: Mpi) {
         .assert_success()
         .assert_stdout("spawn failed")
         .assert_stderr("MPI_Comm_spawn, which ckpt does not support");
-    run("abort").assert_code(42).assert_stderr("rank 1");
+    run("abort").assert_code(42).assert_stderr("rank 1 on node2 called MPI_Abort");
     if matches!(mpi, Mpi::Mpich5 | Mpi::OpenMpi5) {
         assert_eq!(run("session").assert_success().stdout.matches("sum 1").count(), 4);
     }
+    let twice_on_one_host = cluster.run(&format!("ckpt run --no-ckpoint -hosts node1,node2,node1 -n 3 {manager}"));
+    assert_eq!(twice_on_one_host.assert_success().stdout.matches("sum 3").count(), 3);
     cluster.assert_nothing_left();
 }
 
@@ -163,4 +165,24 @@ fn a_transport_that_cannot_be_saved_needs_no_ckpoint() {
     let run = |options: &str| cluster.command(&format!("ckpt run {options} {show}")).env("TMPDIR", "/tmp").run();
     assert_eq!(run("--no-ckpoint -genv UCX_TLS rc").assert_success().stdout, "rc///tmp\n");
     assert_eq!(run("-genv UCX_TLS sm,self").assert_success().stdout, "posix,self/ob1//tmp\n");
+}
+
+#[test]
+fn a_scratch_folder_with_an_awkward_path_does_no_harm() {
+    let cluster = Cluster::new(0);
+    let folder = cluster.mkdir(format!("a b:{}", "c".repeat(100)));
+    let command = format!("ckpt run --no-ckpoint -n 2 env {}", program("manager", Mpi::OpenMpi4));
+    cluster.command(&command).env("TMPDIR", &folder).run().assert_success().assert_stdout("rank 1 of 2");
+    cluster.assert_nothing_left();
+    assert_eq!(folder.read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn ranks_keep_the_users_preload_and_yield_when_crowded() {
+    let cluster = Cluster::new(0);
+    let show = "sh -c 'echo \"${LD_PRELOAD##*:} ${OMPI_MCA_mpi_yield_when_idle-spin}\"'";
+    for (ranks, expected) in [(1, "libm.so.6 spin\n"), (2, "libm.so.6 1\nlibm.so.6 1\n")] {
+        let command = format!("taskset -c 0 ckpt run -genv LD_PRELOAD libm.so.6 -n {ranks} {show}");
+        assert_eq!(cluster.run(&command).assert_success().stdout, expected);
+    }
 }

@@ -26,19 +26,29 @@ fn a_program_learns_whether_it_went_on_or_was_restarted() {
 #[test]
 fn a_hold_puts_a_checkpoint_off_until_its_release() {
     let cluster = Cluster::new(0);
-    let mut job = steer(&cluster, &format!("ckpt run --ckpoint-timeout 3 {}", program("steer", Mpi::None)));
-    job.write_stdin("hold hold release\n");
-    job.wait_for_stdout("3 release ok");
+    let mut job = steer(&cluster, &format!("ckpt run {}", program("steer", Mpi::None)));
+    job.write_stdin("hold\n");
+    job.wait_for_stdout("1 hold ok");
     job.signal(Signal::SIGUSR1);
-    job.wait_for_stderr("rank 0 has held checkpoints off for 3s");
     job.write_stdin("checkpoint\n");
-    job.wait_for_stdout("4 checkpoint failed");
-    job.signal(Signal::SIGUSR1);
+    job.wait_for_stdout("2 checkpoint failed");
+    assert_eq!(job.rounds(), []);
     job.write_stdin("release\n");
     job.wait_for_checkpoint(0);
     job.write_stdin("release\n");
     job.close_stdin();
-    job.wait().assert_success().assert_stdout("5 release ok\n6 release failed\n");
+    job.wait().assert_success().assert_stdout("3 release ok\n4 release failed\n");
+}
+
+#[test]
+fn holds_nest_and_one_that_lasts_is_named() {
+    let cluster = Cluster::new(0);
+    let mut job = steer(&cluster, &format!("ckpt run --ckpoint-timeout 8 {}", program("steer", Mpi::None)));
+    job.write_stdin("hold hold release\n");
+    job.wait_for_stdout("3 release ok");
+    assert!(job.try_checkpoint().unwrap_err().contains("rank 0 has held checkpoints off"));
+    job.close_stdin();
+    job.wait().assert_success();
 }
 
 #[test]

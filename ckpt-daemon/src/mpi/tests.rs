@@ -31,6 +31,7 @@ fn settings_that_rule_checkpoints_out_are_refused_by_name() {
         ("UCX_TLS", "rc,self"),
         ("UCX_TLS", "sysv"),
         ("UCX_POSIX_USE_PROC_LINK", "y"),
+        ("UCX_NET_DEVICES", "mlx5_0:1"),
         ("FI_PROVIDER", "verbs"),
         ("FI_PROVIDER", "^tcp"),
         ("OMPI_MCA_pml", "ucx"),

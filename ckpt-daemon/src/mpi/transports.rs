@@ -93,6 +93,12 @@ impl Transports {
 
     fn restrict_mpich(&self, program: &mut Program) -> Result<()> {
         MPICH_CHOICES.iter().try_for_each(|choice| self.narrow(program, choice))?;
+        // An RDMA port is written as in "mlx5_0:1". Given only those, UCX would find no device for TCP.
+        if let Some(devices) =
+            setting(program, "UCX_NET_DEVICES").filter(|given| words(given).all(|word| word.contains(':')))
+        {
+            return refuse("UCX_NET_DEVICES", &devices, "a network interface");
+        }
         for (name, values) in MPICH_FIXED {
             fix(program, name, values)?;
         }

@@ -6,7 +6,7 @@ use std::{
     env,
     ffi::OsString,
     fs::File,
-    io,
+    io::{self, Read},
     os::{fd::AsRawFd, unix::net::UnixStream},
     path::Path,
 };
@@ -24,6 +24,8 @@ pub const PMIX_VARIABLE: &str = "CKPT_PMIX_LIBRARY";
 
 /// The real-time signal that carries the job's own SIGTERM. Libraries take theirs from the two ends of the range.
 pub const SIGTERM_STAND_IN: i32 = 57;
+/// The job root speaks first, because CRIU cannot save data in a connection that is not accepted yet.
+pub const GREETING: [u8; 1] = [1];
 /// A longer call is dropped.
 pub const MAX_BYTES: usize = 1 << 16;
 
@@ -55,6 +57,7 @@ pub fn make(call: Call) -> io::Result<(Answer, UnixStream)> {
     let rank: Option<Rank> = env::var(RANK_VARIABLE).ok().and_then(|text| text.parse().ok());
     let (rank, scratch) = rank.zip(env::var_os(SCRATCH_VARIABLE)).ok_or(io::ErrorKind::NotFound)?;
     let mut stream = at_socket(Path::new(&scratch), |path| UnixStream::connect(path))?;
+    stream.read_exact(&mut [0; GREETING.len()])?;
     frame::write(&mut stream, &(rank, call))?;
     let answer = frame::read(&mut stream)?.ok_or(io::ErrorKind::UnexpectedEof)?;
     Ok((answer, stream))

@@ -79,7 +79,8 @@ impl Calls {
 
     /// Passes each new call to `handle`, and forgets callers that have gone or make no sense.
     pub fn serve(&mut self, mut handle: impl FnMut(Rank, Call, &mut Caller)) {
-        while let Ok(channel) = self.listener.accept().and_then(|(stream, _)| Channel::new(stream)) {
+        while let Ok(mut channel) = self.listener.accept().and_then(|(stream, _)| Channel::new(stream)) {
+            channel.queue(&call::GREETING);
             self.callers.push(Caller { channel, state: State::Calling });
         }
         self.callers.retain_mut(|caller| caller.serve(&mut handle).is_ok());

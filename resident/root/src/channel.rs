@@ -12,7 +12,7 @@ use std::{
     os::fd::{AsFd, OwnedFd},
 };
 
-/// The most that one read takes: a pipe's usual capacity.
+/// The most that is taken at a time: a pipe's usual capacity.
 const READ_BYTES: usize = 1 << 16;
 
 /// A descriptor, with what has been read from it and what is still to be written.
@@ -34,17 +34,14 @@ impl Channel {
         Ok(())
     }
 
-    /// Reads once, and says how many bytes came. The end of the stream is an error.
+    /// Reads what is there, and says how many bytes came. The end of the stream is an error.
     pub fn receive(&mut self) -> io::Result<usize> {
-        let mut buffer = [0; READ_BYTES];
-        match self.file.read(&mut buffer) {
-            Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
-            Ok(count) => {
-                self.received.extend_from_slice(&buffer[..count]);
-                Ok(count)
-            }
-            Err(error) if is_passing(&error) => Ok(0),
-            Err(error) => Err(error),
+        let before = self.received.len();
+        let outcome = (&self.file).take(READ_BYTES as u64).read_to_end(&mut self.received);
+        match (outcome, self.received.len() - before) {
+            (Ok(_), 0) => Err(ErrorKind::UnexpectedEof.into()),
+            (Err(error), 0) if !is_passing(&error) => Err(error),
+            (_, count) => Ok(count),
         }
     }
 

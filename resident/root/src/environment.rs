@@ -9,7 +9,7 @@ use std::{
     collections::BTreeMap,
     ffi::{OsStr, OsString},
     os::unix::ffi::OsStrExt,
-    path::Path,
+    path::PathBuf,
     thread,
 };
 
@@ -83,7 +83,7 @@ impl Environment {
 
     /// Puts our libraries ahead of the user's.
     fn preload(&mut self, launch: &Launch) {
-        let ours = [paths::PRELOAD, paths::PROBE].map(|name| Path::new(&launch.scratch).join(name));
+        let ours = [paths::PRELOAD, paths::PROBE].map(|name| library_folder(launch).join(name));
         let ours = ours.iter().skip(usize::from(!launch.sandboxed)).map(|path| path.as_os_str().as_bytes());
         let given = self.get("LD_PRELOAD").unwrap_or_default().as_bytes().split(|byte| b": ".contains(byte));
         let users = given.filter(|path| {
@@ -91,6 +91,15 @@ impl Environment {
         });
         let list = ours.chain(users).collect::<Vec<_>>().join(&b':');
         self.set("LD_PRELOAD", OsStr::from_bytes(&list));
+    }
+}
+
+/// `LD_PRELOAD` has no quoting, and without a sandbox the scratch folder lies in the user's TMPDIR.
+/// The job root works in that folder, so there is another way to name it.
+fn library_folder(launch: &Launch) -> PathBuf {
+    match launch.scratch.as_bytes().iter().any(|byte| b": $".contains(byte)) {
+        true => format!("/proc/{}/cwd", std::process::id()).into(),
+        false => launch.scratch.clone().into(),
     }
 }
 

@@ -53,6 +53,8 @@ pub struct Node {
 
 impl Node {
     pub fn new(launch: Launch, link: Link, exits: SignalFd) -> io::Result<Self> {
+        // The folder that it was started in may not exist where it is restarted.
+        std::env::set_current_dir(&launch.scratch)?;
         let calls = Calls::listen(Path::new(&launch.scratch))?;
         let pmi = pmi::Server::new(&launch.world);
         Ok(Self {

@@ -8,7 +8,7 @@ mod start;
 mod upcalls;
 
 use crate::action::Action;
-use ckpt_link::message::{HubRequest, Launch, Mpi, Rank, Ticket};
+use ckpt_link::message::{HubRequest, Launch, Mpi, Rank, Ticket, World};
 use ffi::{Array, Info, Library, Proc, Published, Status, Value};
 use libc::c_void;
 use nix::{
@@ -16,7 +16,7 @@ use nix::{
     sys::eventfd::EventFd,
 };
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     ffi::OsString,
     os::{fd::AsFd, unix::ffi::OsStringExt},
     ptr::{null, null_mut},
@@ -41,12 +41,25 @@ const RANK_SETTINGS: [(&str, &str); 6] = [
     ("OMPI_MCA_orte_bound_at_launch", "1"),
 ];
 
+fn rank_settings(world: &World) -> Vec<(&'static str, &'static str)> {
+    let mut settings = RANK_SETTINGS.to_vec();
+    if world.survive_deaths {
+        settings.push(("OMPI_MCA_mpi_ft_enable", "1"));
+    }
+    // By its other method, Open MPI 5 finds no way to another node at its own address.
+    let hosts: HashSet<_> = world.nodes.iter().map(|node| node.host.as_str()).collect();
+    if hosts.len() < world.nodes.len() || (hosts.len() > 1 && hosts.contains("localhost")) {
+        settings.push(("OMPI_MCA_reachable", "weighted"));
+    }
+    settings
+}
+
 pub struct Server {
     library: Library,
     bell: &'static EventFd,
     namespace: String,
     size: u32,
-    survive_deaths: bool,
+    rank_settings: Vec<(&'static str, &'static str)>,
     next_ticket: Ticket,
     pending: HashMap<Ticket, Pending>,
 }
@@ -77,7 +90,7 @@ impl Server {
             bell,
             namespace: start::namespace(&launch.world),
             size: launch.world.size(),
-            survive_deaths: launch.world.survive_deaths,
+            rank_settings: rank_settings(&launch.world),
             next_ticket: FIRST_TICKET,
             pending: HashMap::new(),
         })
@@ -94,8 +107,7 @@ impl Server {
             let value = name.split_off(name.iter().position(|&byte| byte == b'=')?).split_off(1);
             Some((OsString::from_vec(name), OsString::from_vec(value)))
         });
-        let ours = RANK_SETTINGS.into_iter().chain(self.survive_deaths.then_some(("OMPI_MCA_mpi_ft_enable", "1")));
-        Ok(theirs.chain(ours.map(|(name, value)| (name.into(), value.into()))).collect())
+        Ok(theirs.chain(self.rank_settings.iter().map(|&(name, value)| (name.into(), value.into()))).collect())
     }
 
     pub fn waker(&self) -> PollFd<'_> {
@@ -126,7 +138,13 @@ impl Server {
             Upcall::Stage(rank, stage) => return Action::Stage(rank, stage, Mpi::OpenMpi),
             Upcall::Abort(rank, code) => return Action::Abort(rank, code),
             Upcall::Spawn(rank) => return Action::RefusedSpawn(rank),
-            Upcall::Log(rank, text) => return Action::Print(rank, text),
+            Upcall::Log(rank, text, done) => {
+                if let Some(Completion::Operation(done, context)) = done {
+                    // SAFETY: the context is this function's, and is used once.
+                    unsafe { done(ffi::SUCCESS, context) };
+                }
+                return Action::Print(rank, text);
+            }
             Upcall::Supplied(rank, data) => {
                 return Action::Hub(HubRequest::Supplied { rank, data: data.map(Into::into) });
             }

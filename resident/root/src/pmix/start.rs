@@ -65,16 +65,15 @@ pub fn serve(library: &Library, launch: &Launch) -> Result<(), String> {
         Info::new("pmix.fqdn", Value::flag(true)),
     ];
     // SAFETY: libpmix copies the table and the options.
-    library
-        .check("PMIx_server_init", unsafe { (library.init)(&upcalls::module(), options.as_ptr(), options.len()) })?;
+    let status = unsafe { (library.init)(&upcalls::module(), options.as_ptr(), options.len()) };
+    library.check("PMIx_server_init", status)?;
 
     register_job(library, launch, &names, &folder)?;
     for &rank in &launch.world.nodes[launch.node as usize].ranks {
         let client = Proc::new(&namespace, rank);
+        let (user, group) = (geteuid().into(), getegid().into());
         // SAFETY: `client` outlives the call, which blocks.
-        let status = unsafe {
-            (library.register_client)(&client, geteuid().into(), getegid().into(), null_mut(), None, null_mut())
-        };
+        let status = unsafe { (library.register_client)(&client, user, group, null_mut(), None, null_mut()) };
         library.check("PMIx_server_register_client", status)?;
     }
     Ok(())
@@ -106,9 +105,9 @@ fn register_job(library: &Library, launch: &Launch, names: &[String], folder: &P
 
     let name = Proc::new(&namespace(world), ffi::ALL_RANKS).namespace;
     let local = world.nodes[launch.node as usize].ranks.len() as i32;
+    let register = library.register_namespace;
     // SAFETY: all of it outlives the call, which blocks, and copies what it keeps.
-    let status =
-        unsafe { (library.register_namespace)(name.as_ptr(), local, job.as_ptr(), job.len(), None, null_mut()) };
+    let status = unsafe { register(name.as_ptr(), local, job.as_ptr(), job.len(), None, null_mut()) };
     library.check("PMIx_server_register_nspace", status)
 }
 

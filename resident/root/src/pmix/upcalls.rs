@@ -21,7 +21,7 @@ pub enum Upcall {
     Abort(Rank, i32),
     Spawn(Rank),
     /// A message for the user, which Open MPI 5 does not write itself.
-    Log(Rank, Vec<u8>),
+    Log(Rank, Vec<u8>, Option<Completion>),
     /// This node's ranks have all entered a collective.
     Collective {
         label: Vec<u8>,
@@ -126,11 +126,20 @@ extern "C" fn control_job() -> Status {
     ffi::NOT_SUPPORTED
 }
 
-unsafe extern "C" fn log(client: &Proc, entries: *const Info, count: usize) {
+unsafe extern "C" fn log(
+    client: &Proc,
+    entries: *const Info,
+    count: usize,
+    _: *const Info,
+    _: usize,
+    done: Option<OperationDone>,
+    context: Context,
+) {
     // SAFETY: see the top of the file.
-    for text in unsafe { ffi::slice(entries, count) }.iter().filter_map(|entry| entry.value.as_text()) {
-        post(Upcall::Log(client.rank, text.to_bytes().to_vec()));
-    }
+    let texts = unsafe { ffi::slice(entries, count) }.iter().filter_map(|entry| entry.value.as_text());
+    let text = texts.flat_map(CStr::to_bytes).copied().collect();
+    // To complete it from here would deadlock libpmix.
+    post(Upcall::Log(client.rank, text, done.map(|done| Completion::Operation(done, context))));
 }
 
 fn collective(label: &[u8], members: &[Proc], data: &[u8], done: Completion) -> Status {
