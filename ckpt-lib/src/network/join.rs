@@ -1,7 +1,7 @@
-//! Connecting existing sockets: to each other, and to a socket of ours.
+//! Connecting a socket of the job's to one of ours.
 
 use super::{
-    mesh::{GLANCE, PATIENCE},
+    patience::{GLANCE, PATIENCE},
     socket::{Ends, State, Tcp, stream_for, wait_for},
 };
 use nix::poll::PollFlags;
@@ -12,46 +12,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// A bound socket's address, held ready for a TCP simultaneous open.
-///
-/// Neither of two sockets that both exist already can come from `accept`, so each connects to the
-/// other. The earlier SYN must then be dropped and not refused. A listener on the same port does
-/// that with no privilege, if it demands a TTL that no packet has.
-pub struct Berth {
-    pub address: SocketAddr,
-    _guard: Socket,
-}
-
-impl Berth {
-    /// Binds `socket` to `ip`, unless the program gave it a port, which it keeps for good.
-    pub fn prepare(socket: &Socket, ip: IpAddr) -> io::Result<Self> {
-        socket.set_int(libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, 0)?;
-        // Sharing is allowed only after the bind, so that the port is one that nobody else has.
-        socket.set_reuse_address(false)?;
-        socket.set_reuse_port(false)?;
-        match socket.bind_to(SocketAddr::new(ip, 0)) {
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
-            result => result?,
-        }
-        socket.set_reuse_port(true)?;
-        let bound = socket.local()?;
-        if !bound.ip().is_unspecified() && bound.ip() != ip {
-            return Err(io::ErrorKind::AddrNotAvailable.into());
-        }
-        let (address, guard) = (SocketAddr::new(ip, bound.port()), stream_for(ip)?);
-        guard.set_reuse_port(true)?;
-        match ip {
-            IpAddr::V4(_) => guard.set_int(libc::SOL_IP, libc::IP_MINTTL, 255)?,
-            IpAddr::V6(_) => guard.set_int(libc::SOL_IPV6, libc::IPV6_MINHOPCOUNT, 255)?,
-        }
-        guard.bind_to(address)?;
-        guard.listen(1)?;
-        Ok(Self { address, _guard: guard })
-    }
-}
-
 /// Waits for a handshake to complete, unless `pointless` comes true first: then it gives false.
-pub fn await_connection(socket: &Socket, patience: Duration, pointless: impl Fn() -> bool) -> io::Result<bool> {
+pub fn await_connection(socket: &Socket, patience: Duration, mut pointless: impl FnMut() -> bool) -> io::Result<bool> {
     let start = Instant::now();
     loop {
         match socket.state()? {

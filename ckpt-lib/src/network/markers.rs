@@ -1,16 +1,15 @@
 //! Writing the round's marker to connections, and reading what comes before the other end's.
 
 use super::{
-    mesh::{GLANCE, PATIENCE},
     message::Tag,
+    patience::{GLANCE, Stake, Wait},
     saved::{Far, Shut},
     socket::{Input, Tcp, wait_for},
     survey::{End, Processes},
 };
 use crate::peers::Peers;
-use anyhow::{Result, bail};
+use anyhow::Result;
 use nix::poll::PollFlags;
-use std::time::Instant;
 
 /// What ends the reading.
 #[derive(Clone, Copy, PartialEq)]
@@ -94,37 +93,31 @@ impl Drain {
     }
 }
 
-/// Completes all of `drains`. Unless it is `essential`, it stops when the round is called off.
+/// Completes all of `drains`.
 pub fn exchange(
     drains: &mut [Drain],
     ends: &mut [End],
     marker: &Tag,
     job: &dyn Processes,
-    essential: bool,
+    stake: Stake,
     peers: &dyn Peers,
 ) -> Result<()> {
     let mut pending: Vec<_> = drains.iter_mut().collect();
     pending.iter_mut().for_each(|drain| drain.write(ends, marker));
     let mut ready = vec![true; pending.len()];
-    let mut last_progress = Instant::now();
+    let mut wait = Wait::new(stake, peers);
     loop {
         for (drain, ready) in pending.iter_mut().zip(ready) {
             if ready {
                 drain.write(ends, marker);
-                peers.progress(drain.read(&mut ends[drain.index], marker) as u64);
-                last_progress = Instant::now();
+                wait.progress(drain.read(&mut ends[drain.index], marker));
             } else if matches!(ends[drain.index].saved.far, Far::Job { node, .. } if peers.lost(node)) {
                 drain.break_off(&mut ends[drain.index].saved.far);
             }
         }
         pending.retain(|drain| !drain.interest().is_empty());
         let Some(first) = pending.first() else { return Ok(()) };
-        if last_progress.elapsed() > PATIENCE {
-            bail!("{} has not drained: nothing has come for {PATIENCE:?}", ends[first.index].describe(job));
-        }
-        if !essential && peers.called_off() {
-            bail!("called off while draining {}", ends[first.index].describe(job));
-        }
+        wait.go_on(|| format!("the bytes in flight on {}", ends[first.index].describe(job)))?;
         let sockets: Result<Vec<_>> = pending.iter().map(|d| Ok((ends[d.index].socket()?, d.interest()))).collect();
         ready = wait_for(sockets?, Some(GLANCE))?;
     }

@@ -6,10 +6,11 @@
 use super::{
     layout::Layout,
     message::{Message, Tag},
+    patience::{GLANCE, PATIENCE, Stake, Wait},
     socket::{Input, Tcp, stream_for, wait_for},
 };
 use crate::{peers::Peers, secret::Secret};
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use ckpt_link::{frame, message::NodeId};
 use crossbeam_channel::Sender;
 use nix::poll::PollFlags;
@@ -17,17 +18,13 @@ use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 use std::{
     collections::{HashMap, VecDeque},
-    io::{self, Write},
+    io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr},
     sync::{Arc, Condvar, Mutex, OnceLock},
     thread,
     time::{Duration, Instant},
 };
 
-/// How long another proxy may stay silent when it owes us something.
-pub const PATIENCE: Duration = Duration::from_secs(60);
-/// How often a wait looks whether it has become pointless. What it waits for wakes it at once.
-pub const GLANCE: Duration = Duration::from_millis(50);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 /// Each takes a thread. Further callers wait in the listener's queue.
@@ -73,6 +70,26 @@ impl Mesh {
     }
 
     pub fn send(&self, node: NodeId, tag: Tag, message: Message) -> Result<()> {
+        let start = Instant::now();
+        self.send_while(node, tag, message, false, &mut || start.elapsed() < PATIENCE)
+    }
+
+    /// For a message without which the job is lost: tries until `node` is.
+    pub fn insist(&self, node: NodeId, tag: Tag, message: Message, peers: &dyn Peers) -> Result<()> {
+        let mut wait = Wait::new(Stake::Job, peers);
+        let what = || format!("a connection to the proxy of {}", self.describe(node));
+        let result = self.send_while(node, tag, message, true, &mut || !peers.lost(node) && wait.go_on(what).is_ok());
+        if peers.lost(node) { Ok(()) } else { result }
+    }
+
+    fn send_while(
+        &self,
+        node: NodeId,
+        tag: Tag,
+        message: Message,
+        redial: bool,
+        go_on: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
         let letter = Letter { from: self.node, tag, message };
         if node == self.node {
             self.deliver(letter);
@@ -81,35 +98,37 @@ impl Mesh {
         let bytes = frame::encode(&letter)?;
         let link = Arc::clone(self.links.lock().unwrap().entry(node).or_default());
         let mut link = link.lock().unwrap();
-        // Nothing comes back on a link, so one that can be read from has been closed or reset.
-        let open = link.take().filter(|link| link.events(PollFlags::POLLIN).is_ok_and(|events| events.is_empty()));
-        let mut socket = open.map_or_else(|| self.dial(node), Ok)?;
-        socket.write_all(&bytes).with_context(|| format!("cannot write to the proxy of {}", self.describe(node)))?;
-        *link = Some(socket);
-        Ok(())
+        loop {
+            // Nothing comes back on a link, so one that can be read from has been closed or reset.
+            let open = link.take().filter(|link| link.events(PollFlags::POLLIN).is_ok_and(|events| events.is_empty()));
+            let result = open.map_or_else(|| self.dial(node), Ok).and_then(|socket| {
+                write_all(&socket, &bytes, go_on)
+                    .with_context(|| format!("cannot write to the proxy of {}", self.describe(node)))?;
+                *link = Some(socket);
+                Ok(())
+            });
+            if result.is_ok() || !redial || !go_on() {
+                return result;
+            }
+            thread::sleep(GLANCE);
+        }
     }
 
     /// The next message of this round from `node`, or `None` if that node is lost.
-    /// A wait that is not `essential` ends when the round is called off.
-    pub fn receive(&self, node: NodeId, tag: Tag, essential: bool, peers: &dyn Peers) -> Result<Option<Message>> {
-        let start = Instant::now();
+    pub fn receive(&self, node: NodeId, tag: Tag, stake: Stake, peers: &dyn Peers) -> Result<Option<Message>> {
+        let mut wait = Wait::new(stake, peers);
         let mut inbox = self.inbox.lock().unwrap();
         loop {
             let queue = inbox.entry(node).or_default();
             if let Some(position) = queue.iter().position(|letter| letter.tag == tag) {
+                wait.progress(0);
                 // What came before it belongs to rounds that are over.
-                peers.progress(0);
                 return Ok(queue.drain(..=position).next_back().map(|letter| letter.message));
             }
             if peers.lost(node) {
                 return Ok(None);
             }
-            if !essential && peers.called_off() {
-                bail!("called off while waiting for the proxy of {}", self.describe(node));
-            }
-            if start.elapsed() > PATIENCE {
-                bail!("the proxy of {} has not answered for {PATIENCE:?}", self.describe(node));
-            }
+            wait.go_on(|| format!("the proxy of {}", self.describe(node)))?;
             inbox = self.arrival.wait_timeout(inbox, GLANCE).unwrap().0;
         }
     }
@@ -140,7 +159,6 @@ impl Mesh {
         let mut socket = stream_for(address.ip())?;
         socket.connect_timeout(&address.into(), CONNECT_TIMEOUT)?;
         socket.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
         // Keeps the link alive in firewalls through the hours between rounds.
         socket.set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(120)))?;
         self.secret.greet(&mut socket)?;
@@ -219,6 +237,19 @@ impl Mesh {
             *buffer = rest.to_vec();
         }
         true
+    }
+}
+
+fn write_all(link: &Socket, mut bytes: &[u8], go_on: &mut dyn FnMut() -> bool) -> io::Result<()> {
+    loop {
+        bytes = &bytes[link.write_some(bytes)?..];
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        if !go_on() {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        wait_for([(link, PollFlags::POLLOUT)], Some(GLANCE))?;
     }
 }
 

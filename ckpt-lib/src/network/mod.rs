@@ -2,6 +2,7 @@
 //!
 //! Proxies deal with each other directly, and only with those that their connections lead to.
 
+mod berth;
 mod contact;
 mod diag;
 mod directory;
@@ -12,7 +13,9 @@ mod mesh;
 mod message;
 mod netlink;
 mod options;
+mod patience;
 mod rebind;
+mod rehearsal;
 mod rejoin;
 mod relay;
 mod resume;
@@ -36,6 +39,7 @@ use ckpt_link::{addresses::TABLE, message::NodeId};
 use directory::Directory;
 use layout::{Home, Layout};
 use mesh::Mesh;
+use patience::Stake;
 use relay::Relays;
 use round::Round;
 use saved::Far;
@@ -108,7 +112,7 @@ impl Network {
             directory: Arc::clone(&self.directory),
             relays: Relays::start()?,
         });
-        rejoin::rehearse(node, message::MEETING, peers)
+        rehearsal::rehearse(node, peers)
     }
 
     /// True if the job has been frozen at a moment that cannot be saved, and should run for a little longer.
@@ -121,13 +125,13 @@ impl Network {
         let node = self.node.as_ref().context("the proxies have not met")?;
         let round = self.round.insert(Round::new(marker, Sockets::default()));
         round.survey(node, job)?;
-        round.drain(node, job, false, peers)
+        round.drain(node, job, Stake::Round, peers)
     }
 
     /// Step 3. Every node has drained. CRIU (with `tcp_close`) dumps straight after.
     pub fn close(&mut self, job: &impl Processes, peers: &dyn Peers) -> Result<Saved> {
         let (node, round) = self.node.as_ref().zip(self.round.as_mut()).context("the network has not been drained")?;
-        round.drain_late(node, job, peers)?;
+        round.drain_late(node, job, Stake::Round, peers)?;
         round.close(job)?;
         let Sockets { bound, ends } = &round.sockets;
         for end in ends.iter().filter(|end| matches!(end.saved.far, Far::Outside { .. })) {
@@ -156,8 +160,8 @@ impl Network {
         let round = if let Some(saved) = self.restarting.take() {
             Round::new(message::RESTART, rebind::restore(node, saved, job, peers)?)
         } else if let Some(mut round) = self.round.take() {
-            round.drain(node, job, true, peers)?;
-            round.drain_late(node, job, peers)?;
+            round.drain(node, job, Stake::Job, peers)?;
+            round.drain_late(node, job, Stake::Job, peers)?;
             round
         } else {
             return Ok(());

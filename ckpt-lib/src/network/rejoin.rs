@@ -1,28 +1,30 @@
 //! Joining the job's connections again, and sending their saved bytes again.
 //!
 //! With each node that it shares connections with, a proxy exchanges three messages: what it has
-//! drained, where its sockets wait, and on which of them the bytes did not fit. Those few are
+//! drained, where its sockets are, and on which of them the bytes did not fit. Those few are
 //! then joined a second time, through relays.
 
 use super::{
     Node,
-    join::{Berth, attach, await_connection},
-    mesh::PATIENCE,
+    berth::{self, Berths},
+    join::{attach, await_connection},
     message::{Message, Offer, Tag},
     options::SO_BUF_LOCK,
+    patience::{Stake, Wait},
     relay::Relay,
     saved::Far,
     socket::{Ends, Tcp, stream_for, wait_for},
     survey::{End, Processes},
 };
 use crate::peers::Peers;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use ckpt_link::message::NodeId;
 use nix::poll::PollFlags;
 use socket2::Socket;
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     io,
+    net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
 
@@ -35,7 +37,8 @@ const ALWAYS_FITS: usize = 1 << 10;
 struct Joint {
     index: usize,
     wire: Ends,
-    berth: Berth,
+    /// False for the end that lies at a berth.
+    calls: bool,
     /// For a relay: the socket that is joined in place of the job's.
     outer: Option<Socket>,
     /// What the other end had not read, and how much of that has been sent again.
@@ -74,7 +77,7 @@ impl Rejoin<'_> {
     /// After a failed round this is also the proof that the other node has read all, so that we may disconnect.
     fn agree(&mut self, wanted: &mut BTreeMap<NodeId, Vec<(usize, Ends)>>) -> Result<()> {
         for (&other, list) in wanted.iter() {
-            self.send(other, Message::Drained(list.iter().map(|&(_, wire)| wire).collect()));
+            self.send(other, Message::Drained(list.iter().map(|&(_, wire)| wire).collect()))?;
         }
         for (&other, list) in wanted.iter_mut() {
             let theirs: HashSet<_> = match self.receive(other)? {
@@ -95,28 +98,46 @@ impl Rejoin<'_> {
         relayed: bool,
         outers: &mut HashMap<usize, Outer>,
     ) -> Result<BTreeMap<NodeId, Vec<(usize, Ends)>>> {
-        let mut joints = BTreeMap::new();
+        let (own, mut berths, mut joints) = (self.node.id, Berths::default(), BTreeMap::new());
         for (other, list) in wanted {
-            let prepare =
-                |(index, wire)| self.prepare(other, index, wire, relayed).with_context(|| self.failure(index));
-            let list = list.into_iter().map(prepare).collect::<Result<Vec<_>>>()?;
-            self.offer(other, &list);
+            // Between nodes the parts never change, which lets sockets share a berth.
+            let calls = |wire: Ends| (own, wire.local) > (other, wire.peer);
+            let joint =
+                |(index, wire)| Joint { index, wire, calls: calls(wire), outer: None, resend: Vec::new(), sent: 0 };
+            let mut list: Vec<_> = list.into_iter().map(joint).collect();
+            for joint in &list {
+                self.clear(joint, relayed).with_context(|| self.failure(joint.index))?;
+            }
+            let mut offers = Vec::new();
+            for joint in list.iter_mut().filter(|joint| !joint.calls) {
+                offers.push(self.place(other, joint, relayed, |socket, ip| berths.moor(socket, ip, other != own))?);
+            }
+            self.offer(other, offers)?;
             joints.insert(other, list);
         }
         for (&other, list) in &mut joints {
-            self.connect(other, list)?;
-        }
-        for (&other, list) in &joints {
-            for joint in list {
-                await_connection(self.socket(joint)?, PATIENCE, || self.peers.lost(other))
-                    .with_context(|| self.failure(joint.index))?;
+            let mut offers = Vec::new();
+            for (joint, berth) in self.offers(other, list, true)? {
+                offers.push(self.place(other, joint, relayed, |socket, ip| berth::call(socket, ip, berth))?);
             }
+            self.offer(other, offers)?;
+        }
+        for (&other, list) in &mut joints {
+            for (joint, caller) in self.offers(other, list, false)? {
+                berth::answer(self.socket(joint)?, caller).with_context(|| self.failure(joint.index))?;
+            }
+        }
+        let mut wait = Wait::new(Stake::Job, self.peers);
+        for (&other, joint) in joints.iter().flat_map(|(other, list)| list.iter().map(move |joint| (other, joint))) {
+            let what = || self.ends[joint.index].describe(self.job);
+            await_connection(self.socket(joint)?, Duration::MAX, || self.is_lost(other) || wait.go_on(what).is_err())
+                .with_context(|| self.failure(joint.index))?;
         }
         self.refill(joints.values_mut().flatten().filter(|joint| joint.outer.is_none()).collect())?;
 
         let unfit = |joint: &Joint| joint.outer.is_none() && joint.sent < joint.resend.len();
         for (&other, list) in &joints {
-            self.send(other, Message::Joined(list.iter().filter(|joint| unfit(joint)).map(|j| j.wire).collect()));
+            self.send(other, Message::Joined(list.iter().filter(|joint| unfit(joint)).map(|j| j.wire).collect()))?;
         }
         let mut overfull = BTreeMap::<_, Vec<_>>::new();
         for (other, list) in joints {
@@ -140,54 +161,73 @@ impl Rejoin<'_> {
         Ok(overfull)
     }
 
-    fn prepare(&self, other: NodeId, index: usize, wire: Ends, relayed: bool) -> io::Result<Joint> {
-        let end = &self.ends[index];
+    /// Makes the job's socket ready to be joined directly, if it will be.
+    fn clear(&self, joint: &Joint, relayed: bool) -> io::Result<()> {
+        let end = &self.ends[joint.index];
+        if !relayed && !end.saved.queued {
+            end.socket()?.disconnect()?;
+            make_room(end.socket()?, end.saved.unread.len());
+            // A berth can be guarded only if all its sockets allow that.
+            end.socket()?.set_reuse_port(true)?;
+        }
+        Ok(())
+    }
+
+    /// Has `bind` give an address to the job's socket, or else to a relay's. Also gives the bytes to be sent again.
+    fn place(
+        &self,
+        other: NodeId,
+        joint: &mut Joint,
+        relayed: bool,
+        mut bind: impl FnMut(&Socket, IpAddr) -> io::Result<SocketAddr>,
+    ) -> Result<(Offer, &[u8])> {
+        let (end, wire) = (&self.ends[joint.index], joint.wire);
         let ip = match end.real {
             Some(_) => wire.local.ip(),
             None => self.node.layout.meeting_point(other, Some(end.saved.ends)),
         };
-        let joint = |berth, outer| Joint { index, wire, berth, outer, resend: Vec::new(), sent: 0 };
-        if !relayed && !end.saved.queued {
-            let socket = end.socket()?;
-            socket.disconnect()?;
-            make_room(socket, end.saved.unread.len());
-            // This fails if the program has tied the socket to a port that it shares, or to another network.
-            if let Ok(berth) = Berth::prepare(socket, ip) {
-                return Ok(joint(berth, None));
-            }
+        // This fails if the program has tied the socket to a port that it shares, or to another network.
+        if let Some(Ok(address)) = (!relayed && !end.saved.queued).then(|| bind(end.socket()?, ip)) {
+            return Ok((Offer { wire, address, resend: !end.saved.unread.is_empty() }, &end.saved.unread));
         }
-        let outer = stream_for(ip)?;
-        Ok(joint(Berth::prepare(&outer, ip)?, Some(outer)))
-    }
-
-    fn offer(&self, other: NodeId, joints: &[Joint]) {
+        let address = stream_for(ip).and_then(|outer| bind(joint.outer.insert(outer), ip));
         // A relay delivers its end's bytes itself.
-        let unread = |joint: &Joint| {
-            Some(&self.ends[joint.index].saved.unread).filter(|b| !b.is_empty() && joint.outer.is_none())
-        };
-        let offer =
-            |joint: &Joint| Offer { wire: joint.wire, address: joint.berth.address, resend: unread(joint).is_some() };
-        self.send(other, Message::Offer(joints.iter().map(offer).collect()));
-        joints.iter().filter_map(unread).for_each(|bytes| self.send(other, Message::Resend(bytes.clone())));
+        Ok((Offer { wire, address: address.with_context(|| self.failure(joint.index))?, resend: false }, &[]))
     }
 
-    fn connect(&self, other: NodeId, joints: &mut [Joint]) -> Result<()> {
-        let offers = match self.receive(other)? {
+    fn offer(&self, other: NodeId, offers: Vec<(Offer, &[u8])>) -> Result<()> {
+        if !offers.is_empty() {
+            self.send(other, Message::Offer(offers.iter().map(|&(offer, _)| offer).collect()))?;
+        }
+        let mut resent = offers.into_iter().filter(|(offer, _)| offer.resend);
+        resent.try_for_each(|(_, bytes)| self.send(other, Message::Resend(bytes.to_vec())))
+    }
+
+    /// The other end's address for each of our callers, or for each of the rest.
+    fn offers<'j>(
+        &self,
+        other: NodeId,
+        joints: &'j mut [Joint],
+        calls: bool,
+    ) -> Result<Vec<(&'j mut Joint, SocketAddr)>> {
+        let ours = joints.iter_mut().filter(|joint| joint.calls == calls);
+        let mut by_wire: HashMap<_, _> = ours.map(|joint| (joint.wire.reversed(), joint)).collect();
+        let mut found = Vec::new();
+        let offers = match (!by_wire.is_empty()).then(|| self.receive(other)).transpose()?.flatten() {
             Some(Message::Offer(offers)) => offers,
             Some(_) => return Err(self.out_of_turn(other)),
-            None => return Ok(()),
+            None => Vec::new(),
         };
-        let mut by_wire: HashMap<_, _> = joints.iter_mut().map(|joint| (joint.wire.reversed(), joint)).collect();
         for offer in offers {
             let joint = by_wire.remove(&offer.wire).ok_or_else(|| self.out_of_turn(other))?;
-            self.socket(joint)?.start_connect(offer.address).with_context(|| self.failure(joint.index))?;
             match offer.resend.then(|| self.receive(other)).transpose()?.flatten() {
                 Some(Message::Resend(bytes)) => joint.resend = bytes,
                 Some(_) => return Err(self.out_of_turn(other)),
                 None => {}
             }
+            found.push((joint, offer.address));
         }
-        Ok(())
+        Ok(found)
     }
 
     /// Writes for as long as bytes keep moving towards the other end.
@@ -242,17 +282,12 @@ impl Rejoin<'_> {
         self.node.layout.contact(node).is_none() || self.peers.lost(node)
     }
 
-    /// A node that cannot be reached may have died just now: the wait for its reply gives the launcher time to say so.
-    fn send(&self, other: NodeId, message: Message) {
-        if !self.is_lost(other)
-            && let Err(error) = self.node.mesh.send(other, self.tag, message)
-        {
-            self.peers.notice(format!("{error:#}"));
-        }
+    fn send(&self, other: NodeId, message: Message) -> Result<()> {
+        if self.is_lost(other) { Ok(()) } else { self.node.mesh.insist(other, self.tag, message, self.peers) }
     }
 
     fn receive(&self, other: NodeId) -> Result<Option<Message>> {
-        if self.is_lost(other) { Ok(None) } else { self.node.mesh.receive(other, self.tag, true, self.peers) }
+        if self.is_lost(other) { Ok(None) } else { self.node.mesh.receive(other, self.tag, Stake::Job, self.peers) }
     }
 
     fn failure(&self, index: usize) -> String {
@@ -270,36 +305,4 @@ fn make_room(socket: &Socket, bytes: usize) {
         socket.set_int(libc::SOL_SOCKET, SO_BUF_LOCK, 0).ok();
         socket.set_int(libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes.try_into().unwrap_or(i32::MAX)).ok();
     }
-}
-
-/// Joins a pair of sockets of our own with each neighbour in the ring of nodes, as a round would.
-pub fn rehearse(node: &Node, tag: Tag, peers: &dyn Peers) -> Result<()> {
-    let mut neighbours = node.layout.ring().to_vec();
-    neighbours.dedup();
-    let mut trials = Vec::new();
-    for other in neighbours {
-        let ip = node.layout.meeting_point(other, None);
-        let socket = stream_for(ip)?;
-        let berth = Berth::prepare(&socket, ip).with_context(|| format!("cannot prepare a socket on {ip}"))?;
-        let wire = Ends { local: berth.address, peer: berth.address };
-        node.mesh.send(other, tag, Message::Offer(vec![Offer { wire, address: berth.address, resend: false }]))?;
-        trials.push((other, socket, berth));
-    }
-    let failure = |other| {
-        format!(
-            "connections with {} could not be joined again after a checkpoint. \
-             Hosts must be able to connect to each other on any TCP port, with no address translation",
-            node.mesh.describe(other)
-        )
-    };
-    for (other, socket, _) in &trials {
-        let Some(Message::Offer(offers)) = node.mesh.receive(*other, tag, false, peers)? else {
-            bail!(failure(*other))
-        };
-        offers.iter().try_for_each(|offer| socket.start_connect(offer.address)).with_context(|| failure(*other))?;
-    }
-    for (other, socket, _) in &trials {
-        await_connection(socket, PATIENCE / 4, || peers.called_off()).with_context(|| failure(*other))?;
-    }
-    Ok(())
 }

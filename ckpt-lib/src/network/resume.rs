@@ -3,7 +3,7 @@
 use super::{
     Node,
     join::{attach, enqueue},
-    mesh::GLANCE,
+    patience::GLANCE,
     rejoin::{Outer, Rejoin},
     relay::Relay,
     round::Round,

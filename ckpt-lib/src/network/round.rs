@@ -7,8 +7,8 @@ use super::{
     Node,
     directory::Listing,
     markers::{self, Drain},
-    mesh::{GLANCE, PATIENCE},
     message::{Answer, Message, Question, Tag},
+    patience::{GLANCE, PATIENCE, Stake},
     saved::{Far, Shut},
     socket::{State, Tcp, wait_for},
     survey::{End, Processes, Sockets},
@@ -77,13 +77,13 @@ impl Round {
         Ok(())
     }
 
-    /// Pairs and drains. With `essential`, the round has failed, and this goes on though it is called off.
-    pub fn drain(&mut self, node: &Node, job: &dyn Processes, essential: bool, peers: &dyn Peers) -> Result<()> {
-        self.ask(node, essential, peers)?;
+    /// Pairs and drains. Once the round has failed, the `stake` is the job.
+    pub fn drain(&mut self, node: &Node, job: &dyn Processes, stake: Stake, peers: &dyn Peers) -> Result<()> {
+        self.ask(node, stake == Stake::Job, peers)?;
         for (index, (other, answer)) in std::mem::take(&mut self.answers) {
             self.classify(index, other, answer)?;
         }
-        markers::exchange(&mut self.drains, &mut self.sockets.ends, &self.tag, job, essential, peers)
+        markers::exchange(&mut self.drains, &mut self.sockets.ends, &self.tag, job, stake, peers)
     }
 
     fn questions(&self, indices: &[usize]) -> Vec<Question> {
@@ -94,33 +94,42 @@ impl Round {
         indices.iter().filter_map(|&index| question(&self.sockets.ends[index])).collect()
     }
 
-    fn ask(&mut self, node: &Node, essential: bool, peers: &dyn Peers) -> Result<()> {
+    fn ask(&mut self, node: &Node, failed: bool, peers: &dyn Peers) -> Result<()> {
         let nodes: Vec<_> = self.open_questions.keys().copied().collect();
         for &other in nodes.iter().filter(|&&other| other != node.id && !peers.lost(other)) {
             let (indices, asked) = &self.open_questions[&other];
             if *asked {
                 continue;
             }
-            match node.mesh.send(other, self.tag, Message::Ask(self.questions(indices))) {
-                Ok(()) => self.open_questions.entry(other).or_default().1 = true,
-                Err(_) if peers.lost(other) => {}
-                Err(_) if essential && node.directory.shun(other) => drop(self.open_questions.remove(&other)),
-                Err(error) if !essential => return Err(error),
-                Err(error) => tracing::debug!("{error:#}"),
+            let ask = || Message::Ask(self.questions(indices));
+            match node.mesh.send(other, self.tag, ask()) {
+                Err(error) if !failed && !peers.lost(other) => return Err(error),
+                Err(_) if !peers.lost(other) && node.directory.shun(other) => {
+                    self.open_questions.remove(&other);
+                    continue;
+                }
+                Err(_) => node.mesh.insist(other, self.tag, ask(), peers)?,
+                Ok(()) => {}
             }
+            self.open_questions.entry(other).or_default().1 = true;
         }
         while let Some((&other, (indices, _))) = self.open_questions.first_key_value() {
             let answers = if other == node.id {
                 node.directory.look_up(other, &self.questions(indices))
             } else {
-                match node.mesh.receive(other, self.tag, essential, peers) {
+                match node.mesh.receive(other, self.tag, if failed { Stake::Nothing } else { Stake::Round }, peers) {
                     Ok(Some(Message::Answer(answers))) => answers,
                     Ok(Some(_)) => bail!("the proxy of {} spoke out of turn", node.mesh.describe(other)),
                     Ok(None) => {
                         self.abandon(other);
                         continue;
                     }
-                    Err(_) if essential && node.directory.shun(other) => Vec::new(),
+                    Err(_) if failed && node.directory.shun(other) => Vec::new(),
+                    // It has had our answer, so it may have written its markers.
+                    Err(error) if failed => {
+                        peers.notice(format!("the job is frozen: {error:#}"));
+                        continue;
+                    }
                     Err(error) => return Err(error),
                 }
             };
@@ -147,6 +156,8 @@ impl Round {
         let end = &mut self.sockets.ends[index];
         let ended = end.wire.is_none_or(|(_, state)| state.input_ended());
         match (answer, end.wire) {
+            // A socket can end up connected to itself, by trying a free port of its own host. That is of no use to it.
+            (_, Some((wire, _))) if wire.local == wire.peer => {}
             (Answer::Held(far), Some((wire, _))) => {
                 end.saved.far = Far::Job { node, wire };
                 self.drains.push(Drain::to_marker(index, end, far));
@@ -180,7 +191,7 @@ impl Round {
     }
 
     /// Accepts and drains the connections that were on their way into an accept queue.
-    pub fn drain_late(&mut self, node: &Node, job: &dyn Processes, peers: &dyn Peers) -> Result<()> {
+    pub fn drain_late(&mut self, node: &Node, job: &dyn Processes, stake: Stake, peers: &dyn Peers) -> Result<()> {
         // Our own markers go first: they complete the handshakes that the other nodes wait for.
         self.late.iter_mut().for_each(|drain| drain.write(&self.sockets.ends, &self.tag));
         let mut arriving = node.directory.take_arriving();
@@ -200,7 +211,7 @@ impl Round {
                 wait_for(self.sockets.listeners().map(|(_, socket)| (socket, PollFlags::POLLIN)), Some(GLANCE))?;
             }
         }
-        markers::exchange(&mut self.late, &mut self.sockets.ends, &self.tag, job, true, peers)?;
+        markers::exchange(&mut self.late, &mut self.sockets.ends, &self.tag, job, stake, peers)?;
         if let Some((other, question)) = arriving.first() {
             bail!("a connection from {} to {} has not arrived", node.mesh.describe(*other), question.wire.peer);
         }

@@ -6,11 +6,17 @@ use super::{
     saved::{Bound, Connection, Far, Holder, Shut},
     socket::{Ends, State, Tcp},
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ckpt_link::addresses::{Protocol, Table};
-use nix::poll::PollFlags;
+use nix::{
+    poll::PollFlags,
+    sys::resource::{Resource, getrlimit},
+};
 use socket2::{Domain, Socket, Type};
 use std::{collections::HashSet, fs, io, net::SocketAddr, os::fd::OwnedFd};
+
+/// For the rest of the round.
+const SPARE_DESCRIPTORS: usize = 128;
 
 /// The frozen job, as far as this module needs it.
 pub trait Processes {
@@ -80,14 +86,41 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    /// Borrows every socket and empties the accept queues. What was found is kept if this fails.
+    /// Borrows every socket and empties the accept queues. What was accepted is kept if this fails.
     pub fn survey(&mut self, job: &dyn Processes, table: &impl Table, wires: &Wires) -> Result<()> {
-        for (holder, _) in job.sockets()? {
-            let inspect = || self.add(holder, job.borrow(holder)?.into(), table, wires);
-            let result: Result<()> = { inspect }();
-            result.with_context(|| format!("cannot examine socket {} of {}", holder.fd, job.describe(holder.pid)))?;
-        }
+        // Nothing has been touched yet, and the descriptors are needed to answer the other nodes.
+        self.borrow_all(job, table, wires).inspect_err(|_| *self = Self::default())?;
         self.accept_all(table, wires).context("cannot empty an accept queue")
+    }
+
+    fn borrow_all(&mut self, job: &dyn Processes, table: &impl Table, wires: &Wires) -> Result<()> {
+        let (limit, sockets) = (getrlimit(Resource::RLIMIT_NOFILE)?.0 as usize, job.sockets()?);
+        // To run out later, with the connections closed, would be the end of the job.
+        let ensure_room = |needed: usize| {
+            let needed = needed + SPARE_DESCRIPTORS;
+            ensure!(
+                needed <= limit,
+                "saving this node's sockets takes {needed} descriptors, and `ulimit -Hn` allows {limit}"
+            );
+            Ok(())
+        };
+        let open = fs::read_dir("/proc/self/fd")?.count();
+        for (holder, _) in &sockets {
+            if ensure_room(open + self.ends.len() + self.bound.len()).is_err() {
+                ensure_room(open + sockets.len())?;
+            }
+            let added = job.borrow(*holder).and_then(|socket| self.add(*holder, socket.into(), table, wires));
+            added.with_context(|| format!("cannot examine socket {} of {}", holder.fd, job.describe(holder.pid)))?;
+        }
+        // A relay takes two, and so does the pair of links with each host that we have yet to talk to.
+        let hosts: HashSet<_> = self.ends.iter().filter_map(|end| Some(end.real?.peer.ip())).collect();
+        let busy = |socket: &&Socket| {
+            [socket.unread(), socket.unacknowledged()].into_iter().flatten().any(|bytes| bytes > 4096)
+        };
+        let relays = self.ends.iter().filter_map(|end| end.socket.as_ref()).filter(busy).count() + self.ends.len() / 8;
+        // Within a node, one end of each connection has a berth to itself.
+        let within_host = self.ends.iter().filter_map(|end| end.real).filter(|real| real.local.ip() == real.peer.ip());
+        ensure_room(open + self.ends.len() + self.bound.len() + 2 * (relays + hosts.len()) + within_host.count() / 2)
     }
 
     fn add(&mut self, holder: Holder, socket: Socket, table: &impl Table, wires: &Wires) -> Result<()> {

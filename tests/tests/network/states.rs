@@ -122,3 +122,49 @@ fn hosts_that_cannot_reach_each_other_are_refused_before_any_rank_starts() {
     outcome.assert_code(125).assert_stderr("cannot reach the proxy of node").assert_stderr("on any TCP port");
     assert_eq!(outcome.stdout, "");
 }
+
+/// Two ranks with this many connections to each other, over a few listeners, and a few bytes in flight on each.
+/// `ckpt` is started on node2.
+fn start_many(cluster: &Cluster, ckpt: &str, connections: usize) -> Job {
+    let script = "import os, socket, sys, time
+count, server = int(sys.argv[1]), os.environ['PMI_RANK'] == '0'
+def dial(port):
+    while (peer := socket.socket()).connect_ex(('node1', port)): time.sleep(0.02)
+    return peer
+listeners = [socket.create_server(('', 7000 + i)) for i in range(16) if server]
+peers = [listeners[i % 16].accept()[0] if server else dial(7000 + i % 16) for i in range(count)]
+for i, peer in enumerate(peers): peer.send(b'%05d' % i)
+print('server' if server else 'client', 'set', flush=True)
+while os.readlink('gate') == '0': time.sleep(0.02)
+assert all(int(peer.recv(5)) == i for i, peer in enumerate(peers))";
+    cluster.hold_at(0);
+    let launch = cluster.host("node2").command(&format!("{ckpt} run -hosts node1,node2 -n 2 python3 -c"));
+    let mut job = launch.arg(script).arg(connections.to_string()).start();
+    job.wait_for_stdout("server set");
+    job.wait_for_stdout("client set");
+    job
+}
+
+#[test]
+fn more_connections_than_the_hosts_have_ephemeral_ports() {
+    let cluster = Cluster::new(2);
+    for name in ["node1", "node2"] {
+        cluster.host(name).root_shell("echo 40000 40099 > /proc/sys/net/ipv4/ip_local_port_range");
+    }
+    let mut job = start_many(&cluster, "ckpt", 400);
+    job.checkpoint();
+    job.checkpoint();
+    cluster.release();
+    job.wait().assert_success();
+    cluster.run("restart -hosts node2,node1").assert_success();
+}
+
+#[test]
+fn too_few_descriptors_fail_the_checkpoint_and_not_the_job() {
+    let cluster = Cluster::new(2);
+    let mut job = start_many(&cluster, "prlimit --nofile=450 ckpt", 400);
+    let failure = job.try_checkpoint().unwrap_err();
+    assert!(failure.contains("on node2") && failure.contains("`ulimit -Hn` allows 450"), "{failure}");
+    cluster.release();
+    job.wait().assert_success();
+}

@@ -65,6 +65,7 @@ impl Peers for (NodeId, &Step<'_>) {
     }
 
     fn notice(&self, text: String) {
+        assert!(!text.contains("the job is frozen"), "{text}");
         self.1.notices.lock().unwrap().push(text);
     }
 
