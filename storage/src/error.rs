@@ -8,7 +8,7 @@ use std::io;
 pub enum Error {
     #[error("the prefix is in use by {0}")]
     Leased(Box<Holder>),
-    #[error("this launcher has lost its lease: the prefix was taken over by another process, moved or removed")]
+    #[error("this launcher has lost its lease: another process has taken the prefix over")]
     LeaseLost,
     #[error("cannot {action} {file}: {cause}{}", remedy(cause))]
     Io { action: &'static str, file: String, cause: io::Error },

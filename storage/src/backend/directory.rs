@@ -76,7 +76,7 @@ impl Backend for Directory {
     fn overwrite(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
         let mut staged = self.stage(&names::temporary(key), key)?;
         staged.write(bytes)?;
-        staged.rename()
+        staged.sync_and_rename()
     }
 
     fn append(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
@@ -98,7 +98,7 @@ impl Backend for Directory {
         self.disk.make_folder(&path)?;
         // A folder cannot be renamed over one that holds a file, so only one claimant wins.
         let claimed =
-            self.append(&format!("{temporary}/{name}"), bytes).and_then(|()| self.disk.rename(&path, &target));
+            self.overwrite(&format!("{temporary}/{name}"), bytes).and_then(|()| self.disk.rename(&path, &target));
         let Err(error) = claimed else { return self.disk.sync_folder(parent(&target)).map(|()| true) };
         let _ = self.empty_and_remove(&temporary);
         match error.kind() {
@@ -143,7 +143,9 @@ impl Staged {
         self.file.as_deref_mut().expect("the file is open until it is renamed")
     }
 
-    fn rename(&mut self) -> io::Result<()> {
+    fn sync_and_rename(&mut self) -> io::Result<()> {
+        // NFS reports a full disk only here, and an empty file must never replace a good one.
+        self.file().sync()?;
         // NFS shows other hosts what was written only once the file is closed.
         self.file = None;
         self.disk.rename(&self.temporary, &self.target)?;
@@ -158,8 +160,7 @@ impl Sink for Staged {
     }
 
     fn finish(mut self: Box<Self>) -> io::Result<()> {
-        self.file().sync()?;
-        self.rename()?;
+        self.sync_and_rename()?;
         self.disk.sync_folder(parent(&self.target))
     }
 }

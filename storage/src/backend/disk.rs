@@ -12,6 +12,7 @@ use std::{
     },
     path::Path,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
 };
 
 /// Files and writes below this size go through the page cache.
@@ -56,7 +57,7 @@ impl Disk for RealDisk {
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn Source>> {
         // Opening a FIFO would otherwise wait for ever.
-        let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        let file = patiently(|| OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path))?;
         let metadata = file.metadata()?;
         if !metadata.is_file() {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "it is not a regular file"));
@@ -96,6 +97,22 @@ impl Disk for RealDisk {
     }
 }
 
+/// Network file systems give passing I/O errors. One that lasts counts as damage, and sends a restart
+/// back to an older checkpoint, so it is worth some seconds to be sure.
+fn patiently<T>(call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    retry_after(&[250, 750, 2000, 5000].map(Duration::from_millis), call)
+}
+
+fn retry_after<T>(delays: &[Duration], mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    for delay in delays {
+        match call() {
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => std::thread::sleep(*delay),
+            other => return other,
+        }
+    }
+    call()
+}
+
 struct Reading {
     file: File,
     size: u64,
@@ -117,7 +134,7 @@ impl Source for Reading {
         into.reset((skip + length).next_multiple_of(ALIGNMENT));
         let (mut done, mut direct) = (0, self.direct.load(Relaxed));
         while done < skip + length {
-            match self.file.read_at(&mut into[done..], offset - skip as u64 + done as u64) {
+            match patiently(|| self.file.read_at(&mut into[done..], offset - skip as u64 + done as u64)) {
                 Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
                 Ok(count) => done += count,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -191,5 +208,38 @@ impl Write for Writing {
 impl DiskFile for Writing {
     fn sync(&mut self) -> io::Result<()> {
         self.file.sync_data()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_input_error_is_tried_again_and_not_for_ever() {
+        let outcome = |codes: &[i32]| {
+            let mut errors = codes.iter().map(|code| io::Error::from_raw_os_error(*code));
+            retry_after(&[Duration::ZERO; 2], || errors.next().map_or(Ok(()), Err)).err()?.raw_os_error()
+        };
+        assert_eq!(outcome(&[libc::EIO; 2]), None);
+        assert_eq!(outcome(&[libc::EIO; 3]), Some(libc::EIO));
+        assert_eq!(outcome(&[libc::ENOENT]), Some(libc::ENOENT));
+    }
+
+    #[test]
+    fn large_writes_come_back_with_direct_io_and_without() {
+        let (folder, mut block) = (tempfile::tempdir().unwrap(), Buffer::default());
+        block.reset(DIRECT_FROM);
+        fastrand::Rng::with_seed(1).fill(&mut block);
+        let path = folder.path().join("file");
+        // After the odd piece no write is aligned, so the last takes the way of a file system without direct I/O.
+        let (mut file, pieces) = (RealDisk.append(&path).unwrap(), [&block[..], b"odd", &block[..]]);
+        pieces.iter().for_each(|piece| file.write_all(piece).unwrap());
+        file.sync().unwrap();
+
+        let (source, mut read) = (RealDisk.open(&path).unwrap(), Buffer::default());
+        source.read(5, 2 * DIRECT_FROM - 2, &mut read).unwrap();
+        assert!(read[..] == pieces.concat()[5..]);
+        assert_eq!(source.read(6, 2 * DIRECT_FROM - 2, &mut read).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
     }
 }

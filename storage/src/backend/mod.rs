@@ -64,7 +64,7 @@ pub(crate) trait Backend: Send + Sync {
 
     fn open(&self, key: &str) -> io::Result<Box<dyn Source>>;
     fn create(&self, key: &str) -> io::Result<Box<dyn Sink>>;
-    /// Replaces a file in one step, without waiting for the disk.
+    /// Replaces a file in one step. A crash may bring the old one back.
     fn overwrite(&self, _key: &str, _bytes: &[u8]) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }

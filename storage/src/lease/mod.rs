@@ -118,6 +118,7 @@ impl Store {
             process: Process::current(),
             prefix: self.identity()?,
             contact: contact.into(),
+            token: names::unique(),
             next: last.record.next.min(names::NUMBER_LIMIT),
             ..Record::default()
         };
@@ -171,11 +172,21 @@ impl Held {
 
     /// A lease that has expired is still ours as long as nobody has taken it.
     fn check(&self) -> Result<()> {
-        if self.lost.load(Relaxed) || self.store.newest_generation()? != self.generation {
+        let Sighting { generation, record } = self.store.sight_lease()?;
+        // A record that cannot be read has no token, and the next renewal mends it.
+        let is_anothers = record.token != 0 && record.token != lock(&self.record).token;
+        if generation > self.generation || (generation == self.generation && is_anothers) {
             self.lost.store(true, Relaxed);
-            return Err(Error::LeaseLost);
         }
-        Ok(())
+        if self.lost.load(Relaxed) {
+            Err(Error::LeaseLost)
+        } else if generation < self.generation {
+            // It may come back, and nobody else has the job: only checkpoints fail.
+            let folder = self.store.name(&names::lease_folder(self.generation));
+            Err(Error::Refused(format!("the job's lease {folder} is gone; was the prefix moved or removed?")))
+        } else {
+            Ok(())
+        }
     }
 
     fn publish(&self, held: bool) -> Result<()> {

@@ -47,6 +47,9 @@ pub(crate) struct Record {
     pub contact: Vec<u8>,
     /// In milliseconds since 1970. Zero once the lease is released.
     pub expires: u64,
+    /// Tells two holders apart that got one generation, because the prefix was removed in between.
+    #[serde(default)]
+    pub token: u64,
     /// Differs between any two writes.
     pub nonce: u64,
     /// Every lower checkpoint number has been used.

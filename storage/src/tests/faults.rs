@@ -85,7 +85,9 @@ fn at_every_operation(fault: Fault) {
         let (disk, case) =
             (SimulatedDisk::new(Some((operation, fault))), format!("{fault:?} at operation {operation}"));
         let history = live(&store_on(&disk));
-        if fault == Fault::Full {
+        if matches!(fault, Fault::Full | Fault::FullOnSync) {
+            let lease = store_on(&disk.after_exit()).sight_lease().unwrap();
+            assert!(lease.generation == 0 || lease.record.token != 0, "{case}: the lease was emptied");
             let is_clear = |error: &String| error.contains(" /prefix/") && error.contains("the disk is full");
             assert!(history.errors.iter().all(is_clear), "{case}: {:?}", history.errors);
         }
@@ -109,6 +111,11 @@ fn a_writer_killed_at_any_operation_loses_nothing() {
 #[test]
 fn a_disk_that_fills_at_any_operation_loses_nothing() {
     at_every_operation(Fault::Full);
+}
+
+#[test]
+fn a_full_disk_that_shows_only_at_the_sync_loses_nothing() {
+    at_every_operation(Fault::FullOnSync);
 }
 
 #[test]

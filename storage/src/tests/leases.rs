@@ -142,3 +142,20 @@ fn a_copy_of_a_prefix_in_use_is_free_and_whole() {
     std::os::unix::fs::symlink(folder.path(), &link).unwrap();
     assert!(Store::open(&location(&link), false).unwrap().holder().unwrap().is_some());
 }
+
+#[test]
+fn a_prefix_that_is_away_for_a_while_costs_only_checkpoints() {
+    let folder = TempDir::new().unwrap();
+    let (prefix, aside) = (folder.path().join("prefix"), folder.path().join("aside"));
+    let store = Store::create(&location(&prefix)).unwrap();
+    let lease = store.acquire(Vec::new()).unwrap();
+    std::fs::rename(&prefix, &aside).unwrap();
+    assert!(lease.begin().unwrap_err().to_string().contains("moved or removed") && !lease.is_lost());
+    std::fs::rename(&aside, &prefix).unwrap();
+    checkpoint(&store, &lease, None, &[memory([1], 10)]).unwrap();
+
+    std::fs::rename(&prefix, &aside).unwrap();
+    let new = Store::create(&location(&prefix)).unwrap().acquire(Vec::new()).unwrap();
+    assert_eq!(new.generation(), lease.generation());
+    assert!(matches!(lease.begin(), Err(Error::LeaseLost)));
+}

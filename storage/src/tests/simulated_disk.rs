@@ -21,6 +21,8 @@ pub enum Fault {
     Kill,
     /// From this operation on, nothing can be made or written.
     Full,
+    /// The same as on NFS, where writes are lost in silence until the sync.
+    FullOnSync,
     /// This operation fails.
     Error,
     /// This operation takes effect, and reports failure, as when a server's reply is lost.
@@ -101,6 +103,10 @@ impl SimulatedDisk {
 }
 
 impl State {
+    fn loses_writes(&self) -> bool {
+        matches!(self.fault, Some((at, Fault::FullOnSync)) if self.operations > at)
+    }
+
     fn find(&self, path: &Path) -> io::Result<usize> {
         path.iter().skip(1).try_fold(0, |folder, name| {
             self.inodes[folder].now.entries.get(name.to_str().unwrap()).copied().ok_or(ErrorKind::NotFound.into())
@@ -207,6 +213,9 @@ impl Source for Handle {
 impl Write for Handle {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.operate(true, |state| {
+            if state.loses_writes() {
+                return Ok(bytes.len());
+            }
             let short = state.fault == Some((state.operations - 1, Fault::ShortWrite));
             let taken = if short { bytes.len().div_ceil(2) } else { bytes.len() };
             state.inodes[self.1].now.bytes.extend_from_slice(&bytes[..taken]);
@@ -222,6 +231,9 @@ impl Write for Handle {
 impl DiskFile for Handle {
     fn sync(&mut self) -> io::Result<()> {
         self.0.operate(true, |state| {
+            if state.loses_writes() {
+                return Err(io::Error::from_raw_os_error(libc::EDQUOT));
+            }
             state.sync(self.1);
             Ok(())
         })
