@@ -60,7 +60,7 @@ install_compilers() {
             return
         fi
     done
-    fail "this needs Rust $needed or later, which apt does not offer here. Install it with rustup"
+    fail "this needs Rust $needed or later, which apt does not offer here. Enable Debian's security updates, or use rustup"
 }
 
 # Puts a CRIU in the folder given, or in the one where ckpt looks, and sets `criu` to its path.

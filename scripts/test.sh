@@ -31,6 +31,7 @@ runner=(timeout --signal=KILL 20m)
 ((EUID == 0)) || runner=(sudo --preserve-env "${runner[@]}")
 export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=${runner[*]}
 export CKPT_BIN=$release/ckpt CKPT_TEST_LEFT_OUT=$work/left-out
+export CKPT_TEST_DEADLINE=${CKPT_TEST_DEADLINE:-300}
 # A test runs several ranks, so more than one test per processor only slows each of them down.
 export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(nproc) < 8 ? $(nproc) : 8))}
 

@@ -15,7 +15,7 @@ use std::{
 pub enum Mpi {
     /// From conda-forge. The only MPICH with all the fault-tolerance calls.
     Mpich3,
-    /// From Debian. For one host only: across hosts it hangs in `MPI_Finalize` under any launcher.
+    /// From Debian. Across hosts, its own launcher leaves it hanging in `MPI_Finalize` at times.
     Mpich4,
     /// From conda-forge, with Python, mpi4py and NumPy.
     Mpich5,

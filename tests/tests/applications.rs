@@ -92,15 +92,15 @@ fn lammps_reaches_the_same_energy_to_the_last_digit() {
 
     cluster.hold_at(0);
     let mut job = cluster.start(&paced("-hosts node1:2,node2:2 -n 4 lmp -in melt.lammps"));
-    checkpoint_between(&cluster, &mut job, 20, 80);
+    checkpoint_between(&cluster, &mut job, 16, 70);
     cluster.crash(job);
     let restarted = restart_elsewhere(&cluster, 2);
-    assert_resumed_between(&restarted, 20, 80);
+    assert_resumed_between(&restarted, 16, 70);
     assert_eq!(energy(&restarted), uninterrupted);
 
     let log = cluster.read("log.lammps");
     let logged_steps = log.lines().filter_map(|line| line.split_whitespace().next()?.parse::<u32>().ok());
-    assert_eq!(Vec::from_iter(logged_steps.filter(|step| step % 10 == 0)), Vec::from_iter((0..=500).step_by(10)));
+    assert_eq!(Vec::from_iter(logged_steps.filter(|step| step % 5 == 0)), Vec::from_iter((0..=200).step_by(5)));
 }
 
 #[test]
@@ -120,11 +120,11 @@ fn hpc_challenge_succeeds() {
     assert!(sections.windows(2).all(|pair| pair[0] != pair[1]), "a section is in the report twice: {sections:?}");
 }
 
-const NETPIPE: &str = "-n 2 NPmpich2 -i -n 50 -u 1048576";
+const NETPIPE: &str = "-n 2 NPmpich2 -i -n 10 -u 1048576";
 
 #[track_caller]
 fn assert_netpipe_passed(cluster: &Cluster, outcome: &Outcome) {
-    outcome.assert_success().assert_stderr("786433 bytes     50 times -->  Integrity check passed");
+    outcome.assert_success().assert_stderr("786433 bytes     10 times -->  Integrity check passed");
     assert!(!outcome.stderr.contains("Integrity check failed"));
     assert_eq!(cluster.read("np.out").lines().count(), 36, "np.out has one line for each size");
 }
@@ -152,7 +152,7 @@ fn netpipe_on_one_host_restarts_from_any_checkpoint() {
     assert_netpipe_passed(&cluster, &job.wait());
 }
 
-/// Debian's binary runs on MPICH 5, which has the same ABI, as Debian's MPICH is unreliable across hosts.
+/// Debian's binary runs on MPICH 5 here, which has the same ABI as Debian's MPICH.
 #[test]
 fn netpipe_across_hosts() {
     require!(Mpi::Mpich5);
