@@ -50,7 +50,7 @@ fn a_job_that_forks_spawns_and_exits_all_the_time_is_saved_and_restarted() {
 }
 
 #[test]
-fn sigcont_to_every_process_all_through_rounds_and_a_restart_changes_nothing() {
+fn sigcont_to_every_process_all_through_rounds_and_restarts_changes_nothing() {
     struct StopOnDrop<'a>(&'a AtomicBool);
     impl Drop for StopOnDrop<'_> {
         fn drop(&mut self) {
@@ -80,7 +80,12 @@ fn sigcont_to_every_process_all_through_rounds_and_a_restart_changes_nothing() {
         }
         cluster.release();
         job.wait().assert_checksum(&app.checksum(4));
-        cluster.run("restart").assert_resumed_after(3).assert_checksum(&app.checksum(4));
+        for number in [3, 6, 9] {
+            cluster
+                .run(&format!("restart --ckpoint-num {number}"))
+                .assert_resumed_after(3)
+                .assert_checksum(&app.checksum(4));
+        }
     });
 }
 

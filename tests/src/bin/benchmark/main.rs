@@ -12,6 +12,9 @@ const USAGE: &str =
     "usage: benchmark [PAIRS] [field | streaming | field10 | streaming10 | lammps | messages | launch]...";
 
 fn main() -> ExitCode {
+    // Plain CRIU cannot dump a descriptor that the job has inherited from outside its host.
+    // SAFETY: this closes nothing in this process.
+    unsafe { libc::close_range(3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC as i32) };
     let mut names: Vec<String> = std::env::args().skip(1).collect();
     let pairs = names.first().and_then(|word| word.parse().ok()).inspect(|_| drop(names.remove(0))).unwrap_or(5);
     if names.is_empty() {
