@@ -22,6 +22,9 @@ fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|word| word == "proxy") {
         return proxy::main();
     }
+    if std::env::args_os().nth(1).is_some_and(|word| word == "standby") {
+        return launcher::standby::main();
+    }
     ExitCode::from(cli::main().unwrap_or_else(|error| {
         eprintln!("ckpt: {error:#}");
         job::EXIT_FAILED

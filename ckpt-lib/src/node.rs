@@ -107,6 +107,10 @@ impl Node {
             if tries == FREEZE_TRIES || !self.network.mid_request(job)? {
                 tracing::debug!("parked after {:?}", since.elapsed());
                 self.round.pipes = Shrunk::shrink_all(job);
+                // The job root has yet to report it, and would do so again after every restart.
+                if let Some((rank, _)) = ranks.iter().find(|(_, pid)| crate::process::was_killed(*pid)) {
+                    anyhow::bail!("rank {rank} has just been killed");
+                }
                 self.files.settle(job, peers)?;
                 break;
             }

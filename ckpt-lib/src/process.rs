@@ -42,6 +42,11 @@ pub fn has_ended(tid: i32) -> bool {
     stat(tid).is_none_or(|stat| matches!(stat.state, 'Z' | 'X'))
 }
 
+/// True of a zombie that a signal has ended.
+pub fn was_killed(pid: i32) -> bool {
+    stat(pid).is_some_and(|stat| stat.state == 'Z' && stat.exit_code.is_some_and(|status| libc::WIFSIGNALED(status)))
+}
+
 /// The clock ticks that `root` and its descendants have used.
 pub fn cpu_ticks(root: i32) -> u64 {
     tree(root).into_iter().filter_map(stat).map(|stat| stat.utime + stat.stime).sum()

@@ -145,6 +145,27 @@ fn a_pipe_on_stdin_is_given_again_after_a_rollback() {
 }
 
 #[test]
+fn piped_input_is_not_given_twice_nor_continued_in_silence() {
+    let cluster = Cluster::new(0);
+    let run = "ckpt run --resume sh -c 'read -r first; echo ready; until [ -e go ]; do sleep 0.05; done; cat'";
+    cluster.script("whole.sh", &format!("#!/bin/sh\nprintf 'a\\nb\\n' | {run}\n"));
+    let mut job = cluster.start("./whole.sh");
+    job.wait_for_stdout("ready");
+    // By the second checkpoint the launcher has long seen the pipe's end.
+    cluster.run("ckpt checkpoint").assert_success();
+    cluster.run("ckpt checkpoint --stop").assert_success();
+
+    let mut job = cluster.command(run).env("HYDRA_CKPOINT_PREFIX", "open").stdin(Stdio::piped()).start();
+    job.write_stdin("a\n");
+    job.wait_for_stdout("ready");
+    job.checkpoint();
+    job.kill();
+    cluster.write("go", "");
+    assert_eq!(cluster.run("./whole.sh").assert_success().stdout, "b\n");
+    cluster.run("restart --ckpoint-prefix open").assert_success().assert_stderr("2 bytes of a pipe");
+}
+
+#[test]
 fn output_files_end_up_as_after_one_run_and_what_is_cut_off_is_kept() {
     let cluster = Cluster::new(0);
     let app = Steps::new(Mpi::None);

@@ -44,6 +44,8 @@ pub struct Ticket {
 /// From the launcher to a proxy.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ToProxy {
+    /// Comes before `SetUp`. It grows with the job and is the same for all, so it is encoded once.
+    World(Box<World>),
     Step(Step),
     /// Makes the step under way end early if it can, and drops what the round has stored.
     CallOff,
@@ -110,6 +112,8 @@ pub enum Flush {
 /// What a proxy needs to know of its job.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SetUp {
+    /// Filled in by the proxy, from [`ToProxy::World`].
+    #[serde(skip)]
     pub world: World,
     pub binding: Binding,
     /// How many ranks earlier nodes have put on this host, and how many there are in all.

@@ -279,6 +279,7 @@ impl Crew {
     /// Returns the hosts of which that is not known. `last_words` gets what proxies say meanwhile.
     pub fn dismiss(&mut self, limit: Duration, mut last_words: impl FnMut(News)) -> Vec<String> {
         self.port = None;
+        self.starters.iter_mut().flat_map(|starter| &mut starter.running).for_each(|running| running.input = None);
         for node in self.nodes.values_mut() {
             node.frames = None;
             if matches!(node.link, Link::Awaited(_)) {

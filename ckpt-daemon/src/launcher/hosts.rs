@@ -61,7 +61,12 @@ impl Hosts {
         let (gone, usable): (Vec<_>, Vec<_>) = self.usable.drain(..).partition(|host| lost.contains(&host.name));
         self.usable = usable;
         let idle = self.usable.iter().filter(|host| !busy.contains(host.name.as_str())).count();
-        if may_try_again
+        if idle < lost.len() && self.places.is_empty() && (lost.len() > 1 || self.benched.is_empty()) {
+            // When all go at once, the fault is more likely the launcher's or the network's.
+            self.usable.extend(gone.into_iter().chain(self.benched.drain(..)));
+            return;
+        }
+        if (may_try_again || self.usable.is_empty())
             && idle < lost.len()
             && let Some(host) = self.benched.pop_front()
         {
@@ -69,8 +74,44 @@ impl Hosts {
             self.usable.push(host);
         }
         self.benched.extend(gone);
-        if self.usable.is_empty() {
-            self.usable.extend(self.benched.pop_front());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::Job;
+    use ckpt_link::message::NodeLayout;
+
+    /// A job on a, b and c loses hosts, a set at a time. Returns where its nodes end up.
+    fn after(spares: &str, losses: &[&str]) -> String {
+        let named = |names: &str| -> Vec<Host> {
+            names.chars().map(|name| Host { name: name.into(), slots: 1, user: None }).collect()
+        };
+        let mut job = Job::default();
+        job.world.nodes = (0..3).map(|rank| NodeLayout { host: String::new(), ranks: vec![rank] }).collect();
+        let mut record = Record::new(job, Default::default(), (0..).zip(named("abc")).collect());
+        let mut hosts = Hosts::new(record.places.clone(), &[], &named(spares));
+        for lost in losses {
+            let lost = lost.chars().map(String::from).collect();
+            hosts.lose(&lost, !hosts.is_failed_trial(&lost));
+            hosts.assign(&mut record).unwrap();
         }
+        record.places.into_values().map(|host| host.name).collect()
+    }
+
+    #[test]
+    fn spares_come_first_then_a_host_lost_earlier_then_the_survivors() {
+        assert_eq!(after("x", &["b"]), "axc");
+        assert_eq!(after("x", &["b", "c"]), "axb");
+        assert_eq!(after("x", &["b", "c", "b"]), "axa");
+        assert_eq!(after("", &["ab"]), "ccc");
+    }
+
+    #[test]
+    fn a_job_that_loses_every_host_is_not_packed_onto_one() {
+        assert_eq!(after("", &["abc"]), "abc");
+        assert_eq!(after("x", &["abc"]), "xab");
+        assert_eq!(after("", &["ab", "c"]), "aaa");
     }
 }

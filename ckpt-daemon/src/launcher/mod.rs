@@ -19,6 +19,7 @@ mod session;
 mod shield;
 mod site;
 mod slurm;
+pub mod standby;
 mod starter;
 mod stdin;
 pub mod wording;
@@ -82,6 +83,8 @@ struct Launcher {
     allocation_end: Option<Instant>,
     wanted: Option<Wanted>,
     latest: Option<Latest>,
+    /// When the job was last in the state that it would go back to.
+    saved_at: Instant,
     /// The first that this launcher took.
     first_own: Option<u64>,
     cost: Option<Cost>,
@@ -116,6 +119,7 @@ pub fn launch(request: Request) -> Result<u8> {
         allocation_end: None,
         wanted: None,
         latest: None,
+        saved_at: Instant::now(),
         first_own: None,
         cost: None,
         paused: Duration::ZERO,
@@ -156,7 +160,8 @@ impl Launcher {
 
     fn close(mut self, result: Result<u8>, runtime: &Runtime) -> Result<u8> {
         if let Some(prefix) = self.prefix.take() {
-            prefix.release(self.request.settings.stall_timeout());
+            let in_haste = self.interrupts > 0 || matches!(self.stopped, Some(Stop::Terminated | Stop::TimeLimit));
+            prefix.release(self.request.settings.stall_timeout(), in_haste);
         }
         let unserved = self.wanted.take().into_iter().flat_map(|wanted| wanted.askers);
         let unserved = unserved.map(|asker| (asker, Answer::Failed("the job ended before a checkpoint began".into())));
@@ -186,7 +191,12 @@ impl Launcher {
             }
             loop {
                 select! {
-                    recv(written) -> _ => break,
+                    recv(written) -> result => {
+                        if let Ok(Err(error)) = result {
+                            self.lose_output(&error);
+                        }
+                        break;
+                    }
                     recv(leave) -> _ => break,
                     recv(warning) -> _ => {
                         self.console.warn(format!("the job has ended; still waiting for {name} to take its output"));

@@ -7,14 +7,21 @@ use super::{
     record::{Record, command_of, show_command},
 };
 use crate::{
-    job::{Host, Job, Start},
+    job::{EXIT_FAILED, Host, Job, Start},
     mpi,
 };
 use anyhow::{Result, bail, ensure};
 use ckpt_link::message::NodeId;
 use ckpt_restart::choose::Candidates;
 use ckpt_storage::{Manifest, Store};
-use std::{collections::HashMap, ffi::OsString};
+use std::{collections::HashMap, ffi::OsString, time::Duration};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    task::AbortHandle,
+};
+
+/// Longer than the lease of a dead launcher takes to run out.
+const LEASE_WAIT: Duration = Duration::from_secs(60);
 
 /// What a session starts from.
 #[derive(Clone)]
@@ -31,8 +38,35 @@ pub enum Opening {
     Finished(u8),
 }
 
+/// Ends the process if it outlives its deadline or the user interrupts. It covers the control loop's
+/// own calls on the store, which are made only while no proxy runs and cannot be cancelled.
+pub struct Watchdog(AbortHandle);
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
 impl Launcher {
+    pub(super) fn watchdog(&self) -> Result<Watchdog> {
+        let patience = self.request.settings.stall_timeout().max(LEASE_WAIT);
+        let (prefix, mut interrupt) = (self.request.prefix.clone(), signal(SignalKind::interrupt())?);
+        let task = tokio::spawn(async move {
+            if tokio::time::timeout(patience, interrupt.recv()).await.is_ok() {
+                std::process::exit(128 + libc::SIGINT);
+            }
+            eprintln!(
+                "ckpt: {prefix} has not answered in {}; no rank was started",
+                humantime::format_duration(patience)
+            );
+            std::process::exit(EXIT_FAILED.into());
+        });
+        Ok(Watchdog(task.abort_handle()))
+    }
+
     pub(super) fn open(&mut self) -> Result<Opening> {
+        let _watchdog = self.watchdog()?;
         let (prefix, trust_owner) = (self.request.prefix.clone(), self.request.trust_owner);
         match self.request.start.clone() {
             Start::Run { job, .. } if !job.checkpoints => Ok(Opening::Launch(self.new_job(*job)?)),

@@ -11,11 +11,12 @@ use crate::job::OutputOptions;
 use anyhow::{Context, Result, bail};
 use ckpt_link::message::{Rank, Stream};
 use crossbeam_channel::{Receiver, Sender};
+use nix::errno::Errno;
 use std::{
     collections::HashSet,
     ffi::OsString,
     io,
-    os::unix::ffi::OsStringExt,
+    os::{fd::AsFd, unix::ffi::OsStringExt},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -81,15 +82,14 @@ impl Output {
 
     /// Calls `done` once all output so far is durable, with the files' lengths at this point.
     pub fn flush(&self, done: impl FnOnce(Result<Lengths>) + Send + 'static) {
-        // Syncing a pipe or a terminal fails, and there is no need to.
-        let stdout = self.console.stdout.ask(|_| nix::unistd::fdatasync(io::stdout()).is_ok());
-        let stderr = self.console.stderr.ask(|_| nix::unistd::fdatasync(io::stderr()).is_ok());
+        let stdout = self.console.stdout.ask(|_| sync(io::stdout()).context("stdout"));
+        let stderr = self.console.stderr.ask(|_| sync(io::stderr()).context("stderr"));
         let files = self.files.ask(|files| files.sync());
         let failures = self.failures.clone();
         self.flusher.run(move |()| {
             let wait = || {
-                stdout.recv()?;
-                stderr.recv()?;
+                stdout.recv()??;
+                stderr.recv()??;
                 let lengths = files.recv()??;
                 if failures.swap(0, Ordering::Relaxed) > 0 {
                     bail!("some of the job's output could not be written");
@@ -100,12 +100,20 @@ impl Output {
         });
     }
 
-    /// Each of these gets a message when its part of the output so far is written. Ours on stderr come last.
-    pub fn written(&self) -> [(&'static str, Receiver<()>); 3] {
+    /// Each of these gets a message when its part of the output so far is durable. Ours on stderr come last.
+    pub fn written(&self) -> [(&'static str, Receiver<Result<()>>); 3] {
         [
-            ("stdout", self.console.stdout.ask(|_| ())),
-            ("an output file", self.files.ask(|_| ())),
-            ("stderr", self.console.stderr.ask(|_| ())),
+            ("stdout", self.console.stdout.ask(|_| sync(io::stdout()).context("stdout"))),
+            ("an output file", self.files.ask(|files| files.sync().map(drop))),
+            ("stderr", self.console.stderr.ask(|_| sync(io::stderr()).context("stderr"))),
         ]
+    }
+}
+
+/// NFS reports a full disk only here. A pipe or a terminal cannot be synced, and need not be.
+fn sync(stream: impl AsFd) -> io::Result<()> {
+    match nix::unistd::fdatasync(stream) {
+        Err(Errno::EINVAL | Errno::EROFS | Errno::EOPNOTSUPP | Errno::EBADF) => Ok(()),
+        other => Ok(other?),
     }
 }

@@ -10,7 +10,7 @@ pub struct Origin<'a> {
     pub node: NodeId,
     pub host: &'a str,
     pub stream: Stream,
-    pub seconds: f64,
+    pub seconds: u64,
 }
 
 /// A `%` before any other letter stands for itself.
@@ -23,7 +23,7 @@ pub fn expand(pattern: &OsStr, origin: Origin<'_>) -> Vec<u8> {
             [b'%', b'g', ..] => "0".into(),
             [b'%', b'p', ..] => origin.node.to_string(),
             [b'%', b'h', ..] => origin.host.into(),
-            [b'%', b't', ..] => format!("{:.6}", origin.seconds),
+            [b'%', b't', ..] => origin.seconds.to_string(),
             [b'%', b's', ..] => if origin.stream == Stream::Stdout { "stdout" } else { "stderr" }.into(),
             [b'%', b'%', ..] => "%".into(),
             _ => {
@@ -56,9 +56,9 @@ mod tests {
 
     #[test]
     fn fields_are_filled_in_and_the_rest_is_kept() {
-        let origin = Origin { rank: 7, node: 2, host: "%r", stream: Stream::Stderr, seconds: 1.5 };
+        let origin = Origin { rank: 7, node: 2, host: "%r", stream: Stream::Stderr, seconds: 15 };
         let expanded = expand(OsStr::from_bytes(b"%r.%g.%p.%h.%t.%s.%%r.%x.\xff%"), origin);
-        assert_eq!(expanded, b"7.0.2.%r.1.500000.stderr.%r.%x.\xff%");
+        assert_eq!(expanded, b"7.0.2.%r.15.stderr.%r.%x.\xff%");
     }
 
     #[test]

@@ -12,7 +12,7 @@ use crate::{
 use anyhow::{Result, bail};
 use ckpt_link::frame;
 use ckpt_storage::{Error, Holder, Lease, Store};
-use crossbeam_channel::Sender;
+use crossbeam_channel::{Receiver, Sender};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use std::{
@@ -42,6 +42,8 @@ pub struct Prefix {
     pub store: Store,
     lease: Arc<Lease>,
     worker: Worker<()>,
+    /// Retention may copy data for a long time, which must not hold a checkpoint up.
+    retention: Worker<()>,
     console: Console,
     _commands: Port,
 }
@@ -58,7 +60,14 @@ impl Prefix {
         let addresses = addresses.map(|ip| (ip, commands.number()).into()).collect();
         let contact = frame::to_bytes(&Contact { addresses, secret: commands.secret().clone() })?;
         let lease = Arc::new(take_lease(&store, contact, console)?);
-        Ok(Self { store, lease, worker: Worker::spawn("store", ())?, console: console.clone(), _commands: commands })
+        Ok(Self {
+            store,
+            lease,
+            worker: Worker::spawn("store", ())?,
+            retention: Worker::spawn("retention", ())?,
+            console: console.clone(),
+            _commands: commands,
+        })
     }
 
     pub fn lease(&self) -> &Lease {
@@ -69,6 +78,12 @@ impl Prefix {
     pub fn run(&self, task: impl FnOnce(&Store, &Lease) + Send + 'static) {
         let (store, lease) = (self.store.clone(), self.lease.clone());
         self.worker.run(move |()| task(&store, &lease));
+    }
+
+    /// Runs `task` on the retention's thread. The channel tells when it is done.
+    pub fn tidy(&self, task: impl FnOnce(&Store, &Lease) + Send + 'static) -> Receiver<()> {
+        let (store, lease) = (self.store.clone(), self.lease.clone());
+        self.retention.ask(move |()| task(&store, &lease))
     }
 
     /// Adds a line to the event log. `details` is an object.
@@ -101,8 +116,13 @@ impl Prefix {
         });
     }
 
-    /// Waits for the store's thread, and gives the lease up.
-    pub fn release(self, patience: Duration) {
+    /// Waits for the store's threads, and gives the lease up. A job `in_haste` leaves long retention to its next run.
+    pub fn release(self, patience: Duration, in_haste: bool) {
+        let tidied = self.tidy(|_, _| ());
+        if tidied.recv_timeout(if in_haste { Duration::from_secs(2) } else { patience }).is_err() {
+            self.console
+                .say("old checkpoints were still being removed; the next checkpoint or `ckpt prune` finishes that");
+        }
         if self.worker.ask(|()| ()).recv_timeout(patience).is_err() {
             let (prefix, patience) = (self.store.location(), humantime::format_duration(patience));
             self.console.warn(format!("{prefix} has not answered in {patience}; its lease is left to run out"));

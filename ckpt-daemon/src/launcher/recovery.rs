@@ -12,13 +12,21 @@ use crate::job::{EXIT_FAILED, EXIT_STOPPED};
 use anyhow::{Context, Result, anyhow};
 use ckpt_restart::choose::Candidates;
 use serde_json::json;
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+/// For the restart itself, in judging how far the job has got since.
+const RESTART_ALLOWANCE: Duration = Duration::from_secs(1800);
 
 /// What is remembered between failures.
 #[derive(Default)]
 struct History {
     /// How the program last failed by itself, if that was the last failure.
     own_failure: Option<String>,
+    /// A failure after this is a new one: the job has got well past the point where it failed.
+    repeats_until: Option<Instant>,
     recovering: bool,
 }
 
@@ -51,6 +59,7 @@ impl Launcher {
         loop {
             self.place(&mut plan, &mut hosts)?;
             let (end, lost) = Session::run(self, plan.clone(), history.recovering)?;
+            let _watchdog = self.watchdog()?;
             match end {
                 End::Exit(status) => return Ok(status),
                 End::Stopped(why) => {
@@ -121,14 +130,22 @@ impl Launcher {
             FaultKind::Program(how) if lost.is_empty() => Some(how.clone()),
             _ => None,
         };
-        if own_failure.is_some() && own_failure == history.own_failure {
+        if own_failure.is_some()
+            && own_failure == history.own_failure
+            && history.repeats_until.is_some_and(|until| Instant::now() < until)
+        {
             return Err("; it failed in the same way before, so it is not restarted again".into());
         }
         if !free && self.restarts >= allowed {
             return Err(format!("; all {allowed} restarts of --max-restarts are used up"));
         }
         self.restarts += u32::from(!free);
-        *history = History { own_failure, recovering: true };
+        let redone = self.saved_at.elapsed();
+        *history = History {
+            own_failure,
+            repeats_until: Some(Instant::now() + redone * 2 + RESTART_ALLOWANCE),
+            recovering: true,
+        };
         hosts.lose(lost, !failed_trial);
         let target = self
             .latest

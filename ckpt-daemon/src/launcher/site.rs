@@ -47,8 +47,10 @@ impl Site {
         let is_local = |host: &Host| host.user.is_none() && address::is_local(&host.name, &own);
         let remote = hosts.iter().map(|(host, _)| *host).find(|host| !is_local(host));
         let in_allocation = slurm::job_id().is_some();
-        // srun knows hosts only by Slurm's names, and a job on this host alone is in the allocation already.
-        let by_srun = in_allocation && settings.launcher_exec.is_none() && remote.is_some();
+        // srun knows hosts only by Slurm's names, which `localhost` is not.
+        let own_node = std::env::var("SLURMD_NODENAME").ok();
+        let slurm_knows = remote.is_some() || hosts.iter().all(|(host, _)| Some(&host.name) == own_node.as_ref());
+        let by_srun = in_allocation && settings.launcher_exec.is_none() && slurm_knows;
         let starter = settings.starter.unwrap_or(if by_srun { Starter::Slurm } else { Starter::Ssh });
         if starter == Starter::Slurm && !in_allocation {
             bail!("-launcher slurm needs a Slurm allocation; no rank was started. Outside one, use -launcher ssh");

@@ -45,6 +45,21 @@ pub async fn requeue(job: &str) -> Result<&'static str> {
     }
 }
 
+/// Queues the job again if it runs on although Slurm has taken `node` out of it.
+/// Returns whether the job still runs.
+pub async fn requeue_if_without(job: &str, node: &str) -> Result<bool> {
+    let shown = show(job).await?;
+    if field(&shown, "JobState") != Some("RUNNING") {
+        return Ok(false);
+    }
+    let nodes =
+        scontrol(&["show", "hostnames", field(&shown, "NodeList").context("scontrol shows no NodeList")?]).await?;
+    if nodes.lines().any(|name| name == node) {
+        return Ok(true);
+    }
+    scontrol(&["requeue", job]).await.map(|_| false)
+}
+
 #[derive(Debug, PartialEq)]
 enum Fate {
     Cancelled,

@@ -74,7 +74,11 @@ pub fn command(way: Way, hosts: &[&Host], program: &Path, settings: &Settings) -
             for inherited in ["SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_DISTRIBUTION", "SLURM_LABELIO"] {
                 command.env_remove(inherited);
             }
-            command.args(extra).arg(program).arg("proxy")
+            command.args(extra).arg(program);
+            match std::env::var_os("SLURMD_NODENAME").filter(|_| settings.requeue == Some(true)) {
+                Some(home) => command.arg("standby").arg(home),
+                None => command.arg("proxy"),
+            }
         }
     };
     Ok(command)
@@ -83,6 +87,8 @@ pub fn command(way: Way, hosts: &[&Host], program: &Path, settings: &Settings) -
 /// Dropping it kills the process.
 pub struct Running {
     pub pid: Option<u32>,
+    /// While this is kept, so is srun's stdin, which tells a standby that the launcher lives.
+    pub input: Option<oneshot::Sender<()>>,
     _kill: oneshot::Sender<()>,
 }
 
@@ -125,7 +131,12 @@ pub fn spawn(
     let mut stdin = child.stdin.take().context("the starter has no stdin")?;
     let mut stderr = BufReader::new(child.stderr.take().context("the starter has no stderr")?);
     // A starter that does not read its ticket is reported when it ends.
-    tokio::spawn(async move { stdin.write_all(&input).await });
+    let (keep_input, input_dropped) = oneshot::channel();
+    tokio::spawn(async move {
+        if stdin.write_all(&input).await.is_ok() {
+            let _ = input_dropped.await;
+        }
+    });
     let lines = wire.clone();
     let listening = tokio::spawn(async move {
         let mut line = Vec::new();
@@ -146,7 +157,7 @@ pub fn spawn(
         let _ = tokio::time::timeout(LAST_WORDS, listening).await;
         let _ = wire.send(Wire::StarterEnded(index, status.ok()));
     });
-    Ok(Running { pid, _kill: kill })
+    Ok(Running { pid, input: (way == Way::Srun).then_some(keep_input), _kill: kill })
 }
 
 #[cfg(test)]

@@ -10,7 +10,15 @@ use nix::{
     unistd::{self, Whence},
 };
 use serde::{Deserialize, Serialize};
-use std::{collections::VecDeque, ffi::OsString, fs, io, os::fd::AsFd, os::unix::fs::MetadataExt, time::Duration};
+use std::{
+    collections::VecDeque,
+    ffi::OsString,
+    fs,
+    io::{self, IsTerminal},
+    os::fd::AsFd,
+    os::unix::fs::MetadataExt,
+    time::Duration,
+};
 
 const CHUNK_BYTES: usize = 16 << 10;
 /// How much of a pipe's input is kept, to be given again after a rollback.
@@ -24,6 +32,12 @@ pub struct Mark {
     file: Option<FileId>,
     /// In the file, or else from the start of this launcher's input.
     offset: u64,
+    /// It was a pipe or a socket, and the job had been given some of it.
+    #[serde(default)]
+    piped: bool,
+    /// The job had been given its input to the end.
+    #[serde(default)]
+    whole: bool,
 }
 
 /// Device numbers differ between hosts, and a file may have been moved or copied: either field will do.
@@ -48,6 +62,8 @@ pub struct Stdin {
     reading: bool,
     at_end: bool,
     end_sent: bool,
+    /// The job had all its input from an earlier launcher, and gets no more.
+    closed: bool,
     unacknowledged: u64,
 }
 
@@ -74,22 +90,32 @@ impl Stdin {
             reading: false,
             at_end: false,
             end_sent: false,
+            closed: false,
             unacknowledged: 0,
         })
     }
 
     pub fn mark(&self) -> Mark {
-        Mark { file: self.file.clone(), offset: self.offset }
+        let given = self.offset > self.start;
+        let piped = self.file.is_none() && given && !io::stdin().is_terminal();
+        Mark { file: self.file.clone(), offset: self.offset, piped, whole: self.closed || (given && self.end_sent) }
     }
 
     /// For a checkpoint of an earlier launcher's. The same file goes on where the job left it, and
-    /// any other input is new. Returns a warning if the job will miss some of its file.
+    /// any other input is new. Returns a warning if that may not be what the job was going to read.
     pub fn carry_on(&mut self, mark: &Mark) -> Option<String> {
         let same = mark.file.as_ref().zip(self.file.as_ref());
         let same = same.is_some_and(|(then, now)| then.path == now.path || then.inode == now.inode);
         self.rewind(if same { mark.offset } else { self.start });
+        self.closed = mark.whole;
+        if mark.piped && !mark.whole {
+            return Some(format!(
+                "the job had been given {} bytes of a pipe on stdin that had not ended; it gets this launcher's stdin as the rest, from its first byte",
+                mark.offset
+            ));
+        }
         let unread = |file: &&FileId| fs::metadata(&file.path).is_ok_and(|metadata| metadata.len() > mark.offset);
-        let file = mark.file.as_ref().filter(|_| !same).filter(unread)?;
+        let file = mark.file.as_ref().filter(|_| !same && !mark.whole).filter(unread)?;
         Some(format!(
             "the job had not read all of {:?}; to give it the rest, restart with that file as stdin",
             file.path
@@ -136,14 +162,14 @@ impl Stdin {
             return None;
         }
         let waiting = (self.read_to - self.offset) as usize;
-        if waiting > 0 {
+        if waiting > 0 && !self.closed {
             let from = self.history.len() - waiting;
             let bytes: Vec<u8> = self.history.range(from..).take(CHUNK_BYTES).copied().collect();
             self.offset += bytes.len() as u64;
             self.unacknowledged += bytes.len() as u64;
             return Some(Down::Stdin(bytes.into()));
         }
-        if self.at_end {
+        if self.at_end || self.closed {
             self.end_sent = true;
             return Some(Down::StdinEnd);
         }

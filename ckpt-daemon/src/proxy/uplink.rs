@@ -165,11 +165,16 @@ impl Uplink {
         to_root: &Sender<ToRoot>,
     ) -> io::Result<()> {
         let mut stream = BufReader::new(stream);
+        let mut world = Default::default();
         let mut gathering: Option<Sender<_>> = None;
         // A queue that is closed has lost its reader to a failure, which has been reported.
         while let Some(message) = frame::read(&mut stream)? {
             match message {
-                ToProxy::Step(step) => {
+                ToProxy::World(sent) => world = *sent,
+                ToProxy::Step(mut step) => {
+                    if let Step::SetUp(set_up) = &mut step {
+                        set_up.world = std::mem::take(&mut world);
+                    }
                     if matches!(step, Step::Prepare { .. } | Step::Restore { .. }) {
                         self.bytes.store(0, Relaxed);
                     }

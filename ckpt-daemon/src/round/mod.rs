@@ -82,6 +82,8 @@ pub enum Action {
     /// Every job root has paused: record the launcher's state, and flush the output.
     Snapshot,
     Commit(Images),
+    /// These take long to resume. The round may still succeed.
+    Slow(Vec<Cause>),
     /// The round has failed, and cannot end because it still waits for these.
     Stuck(Vec<Cause>),
     Over(Verdict, JobState),
@@ -272,10 +274,17 @@ impl Round {
         if late.is_empty() {
             late.push((None, text));
         }
-        if !self.called_off {
+        let patient = self.stalls < STALLS_BEFORE_GIVING_UP;
+        if !self.called_off && self.phase == Phase::Resume && patient {
+            // A call-off would drop the images, which are all that is left if the resume then fails.
+            self.actions.push(Action::Slow(late));
+        } else if !self.called_off && self.phase != Phase::Resume {
             self.causes.extend(late);
             self.call_off();
-        } else if self.holds_the_job() && (self.stalls >= STALLS_BEFORE_GIVING_UP || self.is_broken()) {
+        } else if self.holds_the_job() && (!patient || self.is_broken()) {
+            if self.causes.is_empty() {
+                self.causes.clone_from(&late);
+            }
             self.broken.extend(late);
             self.end(Verdict::Failed(self.causes.clone()));
             return true;

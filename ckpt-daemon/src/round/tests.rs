@@ -119,7 +119,7 @@ impl Nodes<'_> {
                 self.story.committed = own(Phase::Commit).ok().map(|()| images);
                 self.inputs.push_back(Input::Committed(own(Phase::Commit)));
             }
-            Action::Stuck(_) => self.story.stuck += 1,
+            Action::Slow(_) | Action::Stuck(_) => self.story.stuck += 1,
             Action::Over(verdict, job) => self.story.end = Some((verdict, job)),
         }
     }
@@ -234,7 +234,7 @@ fn a_disk_that_is_too_full_skips_the_round_unless_the_job_is_to_stop() {
 
 #[test]
 fn a_stalled_step_names_its_node() {
-    for step in STEPS {
+    for step in STEPS.into_iter().filter(|&step| step != Phase::Resume) {
         let story = three_nodes(false, &[(1, step, Mishap::Waits)]);
         let text = format!("no progress for 2m while {}", step.doing());
         assert_eq!((story.failure().0, story.timeouts), (&[(Some(1), text)][..], 1));
@@ -251,6 +251,18 @@ fn a_node_that_hangs_ends_the_job_only_if_that_is_frozen() {
             _ => assert!(matches!(story.failure().1, JobState::Broken(_)) && story.timeouts == STALLS_BEFORE_GIVING_UP),
         }
     }
+}
+
+#[test]
+fn a_resume_that_stalls_and_then_fails_keeps_its_images() {
+    let mut now = Instant::now();
+    let mut round = Round::new([0].into(), terms(false, None), now);
+    while round.phase() != Phase::Resume {
+        round.handle(Input::Done(0, Outcome::Plain), now);
+    }
+    now += PATIENCE;
+    assert!(matches!(round.handle(Input::Tick, now)[..], [Action::Slow(_)]));
+    assert!(matches!(round.handle(failed(0, FailureKind::Other), now)[..], [Action::Step(Step::Store)]));
 }
 
 #[test]

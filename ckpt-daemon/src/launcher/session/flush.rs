@@ -17,8 +17,8 @@ const SAY_AFTER: Duration = Duration::from_secs(2);
 impl Session<'_> {
     pub(super) fn flush(&mut self) -> Result<()> {
         let settings = &self.record.settings;
-        let may_roll_back = settings.max_restarts.is_some_and(|allowed| allowed > self.launcher.restarts);
-        let goes_on = matches!(self.end, Some(End::Failed(_))) && may_roll_back;
+
+        let goes_on = matches!(self.end, Some(End::Failed(_))) && self.may_roll_back();
         if settings.local.is_none() || self.launcher.prefix.is_none() || self.starting.is_some() || goes_on {
             return Ok(());
         }
@@ -87,10 +87,8 @@ impl Session<'_> {
                 tally.settle(node, now);
                 causes.extend(failure.map(|failure| (Some(node), failure)));
             }
-            News::Message(node, ToLauncher::Heartbeat { progress, bytes }) => {
-                if self.beats.insert(node, (progress, bytes)).is_none_or(|(before, _)| before != progress) {
-                    tally.progress(now);
-                }
+            News::Message(node, ToLauncher::Heartbeat { progress, bytes }) if self.has_moved(node, progress, bytes) => {
+                tally.progress(now)
             }
             News::Message(node, ToLauncher::Job(up @ Up::Output { .. })) => self.on_up(node, up)?,
             News::Message(node, ToLauncher::Notice(text)) => self.notice(node, text),

@@ -97,6 +97,8 @@ pub struct Session<'a> {
     end: Option<End>,
     /// Ranks have been told to end, and get until then.
     linger_until: Option<Instant>,
+    /// The program has failed, and its ranks are left alone until then, in case one turns out to have been killed.
+    kill_at: Option<Instant>,
     /// Hosts that cannot run the job.
     unfit: BTreeSet<NodeId>,
 }
@@ -118,7 +120,7 @@ impl<'a> Session<'a> {
             base: from.map(|manifest| (manifest, record.places.keys().copied().collect())),
             stdin_node: record.job.world.stdin_rank.and_then(|rank| record.node_of(rank)),
             rank_count: record.rank_count(),
-            rounds: rounds::Rounds::new(now),
+            rounds: rounds::Rounds::default(),
             launcher,
             record,
             crew,
@@ -130,6 +132,7 @@ impl<'a> Session<'a> {
             next_tick: now,
             end: None,
             linger_until: None,
+            kill_at: None,
             unfit: BTreeSet::new(),
         };
         let result = session.start(recovering).and_then(|()| {
@@ -151,7 +154,7 @@ impl<'a> Session<'a> {
 
     /// Waits for one event and handles it.
     fn turn(&mut self) -> Result<()> {
-        let wake = self.next_round_due().map_or(self.next_tick, |due| due.min(self.next_tick));
+        let wake = self.next_round_due().or(self.kill_at).map_or(self.next_tick, |due| due.min(self.next_tick));
         let event = select! {
             recv(self.launcher.outside) -> event => event.ok().map(Event::Outside),
             recv(self.crew.wire) -> wire => wire.ok().map(Event::Wire),
@@ -183,6 +186,9 @@ impl<'a> Session<'a> {
 
     /// Does what the latest event has made possible.
     fn follow_up(&mut self, now: Instant) -> Result<()> {
+        if self.kill_at.take_if(|at| *at <= now).is_some() {
+            self.tell(self.living_nodes(), Down::Signal(libc::SIGKILL))?;
+        }
         if !self.is_holding() {
             for (nodes, down) in std::mem::take(&mut self.record.held) {
                 self.crew.send(nodes, &ToProxy::Job(down))?;
@@ -215,10 +221,7 @@ impl<'a> Session<'a> {
             ToLauncher::Done(outcome) => Input::Done(node, outcome),
             ToLauncher::Failed(failure) => Input::Failed(node, failure),
             ToLauncher::Share(bytes) => Input::Share(node, bytes),
-            ToLauncher::Heartbeat { progress, bytes } => match self.beats.insert(node, (progress, bytes)) {
-                Some((before, _)) if before == progress => return Ok(()),
-                _ => Input::Progress,
-            },
+            ToLauncher::Heartbeat { progress, bytes } if self.has_moved(node, progress, bytes) => Input::Progress,
             ToLauncher::Job(up) => return self.on_up(node, up),
             ToLauncher::Notice(text) => {
                 self.notice(node, text);
@@ -228,9 +231,14 @@ impl<'a> Session<'a> {
                 self.on_node_terminated();
                 return Ok(());
             }
-            ToLauncher::Hello { .. } | ToLauncher::Lost(_) => return Ok(()),
+            ToLauncher::Hello { .. } | ToLauncher::Heartbeat { .. } | ToLauncher::Lost(_) => return Ok(()),
         };
         if self.starting.is_some() { self.on_startup_input(input) } else { self.on_round_input(input) }
+    }
+
+    /// Notes a heartbeat, and says whether it shows progress.
+    fn has_moved(&mut self, node: NodeId, progress: u64, bytes: u64) -> bool {
+        self.beats.insert(node, (progress, bytes)).is_none_or(|(before, _)| before != progress)
     }
 
     fn notice(&mut self, node: NodeId, text: String) {

@@ -2,6 +2,7 @@
 
 use super::{Chore, End, Fault, FaultKind, LAST_OUTPUT, Session};
 use crate::{
+    control::message::ToProxy,
     job::EXIT_FAILED,
     launcher::{
         pattern::Origin,
@@ -14,14 +15,22 @@ use crate::{
 use anyhow::Result;
 use ckpt_link::message::{Down, Exit, HubReply, MpiStage, NodeId, Rank, Up};
 use serde_json::json;
-use std::{io, time::Instant};
+use std::{
+    io,
+    time::{Duration, Instant},
+};
+
+/// The peers of a killed rank or a lost node fail too, and may be heard of first. For this long
+/// the launcher waits for such a cause before it blames the program.
+const DOUBT: Duration = Duration::from_millis(200);
+const DOUBT_BEFORE_ROLLBACK: Duration = Duration::from_secs(2);
 
 impl Session<'_> {
     pub(super) fn on_up(&mut self, node: NodeId, up: Up) -> Result<()> {
         match up {
             Up::Output { rank, stream, bytes } => {
                 let (job, chores, count) = (&self.record.job, self.to_chores.clone(), bytes.len() as u64);
-                let seconds = self.launcher.began.elapsed().as_secs_f64();
+                let seconds = self.launcher.began.elapsed().as_secs();
                 let origin = Origin { rank, node, host: &job.world.nodes[node as usize].host, stream, seconds };
                 let done = move || drop(chores.send(Chore::Written(node, count)));
                 self.launcher.output.write(&job.output, origin, bytes.into_vec(), done);
@@ -62,7 +71,16 @@ impl Session<'_> {
     }
 
     fn on_exit(&mut self, node: NodeId, rank: Rank, exit: Exit, mpi: MpiStage) -> Result<()> {
-        if !self.record.ranks.end(rank, exit, mpi) || self.end.is_some() {
+        if !self.record.ranks.end(rank, exit, mpi) {
+            return Ok(());
+        }
+        if self.end.is_some() {
+            if exit == Exit::Signal(libc::SIGKILL) {
+                self.blame_loss(
+                    format!("rank {rank} on {} {}", self.crew.host(node), wording::exit(exit)),
+                    status_of(exit),
+                );
+            }
             return Ok(());
         }
         tracing::debug!("rank {rank} {}", wording::exit(exit));
@@ -86,11 +104,13 @@ impl Session<'_> {
         let message = format!("lost {}{named}: {cause}", self.crew.host(node));
         self.record.places.remove(&node);
         let survivable = self.record.job.world.survive_deaths;
-        if self.end.is_none() && !survivable {
+        if self.end.is_some() {
+            self.blame_loss(message, EXIT_FAILED);
+        } else if !survivable {
             self.fail(message, EXIT_FAILED, FaultKind::Loss)?;
-        } else if self.end.is_none() {
+        } else {
             self.survive(message);
-            self.crew.send_to_all(&crate::control::message::ToProxy::NodeLost(node))?;
+            self.crew.send_to_all(&ToProxy::NodeLost(node))?;
         }
         self.on_round_input(Input::Lost(node, cause))?;
         for rank in ranks {
@@ -125,12 +145,32 @@ impl Session<'_> {
         if self.is_holding() {
             return Ok(());
         }
-        self.linger_until = Some(Instant::now() + LAST_OUTPUT);
+        let doubt = match &self.end {
+            Some(End::Failed(Fault { kind: FaultKind::Program(_), .. })) if self.may_roll_back() => {
+                DOUBT_BEFORE_ROLLBACK
+            }
+            Some(End::Failed(Fault { kind: FaultKind::Program(_), .. })) => DOUBT,
+            _ => Duration::ZERO,
+        };
+        let kill_at = Instant::now() + doubt;
+        self.linger_until = Some(kill_at + LAST_OUTPUT);
         // Ranks that were sent the user's signal may be busy saving something.
-        if self.launcher.interrupts > 0 {
-            return Ok(());
+        self.kill_at = (self.launcher.interrupts == 0).then_some(kill_at);
+        Ok(())
+    }
+
+    pub(super) fn may_roll_back(&self) -> bool {
+        self.record.settings.max_restarts.is_some_and(|allowed| allowed > self.launcher.restarts)
+    }
+
+    /// If the program's failure is still in doubt, this loss was its cause.
+    fn blame_loss(&mut self, message: String, status: u8) {
+        if let (Some(End::Failed(fault @ Fault { kind: FaultKind::Program(_), .. })), Some(kill_at)) =
+            (&mut self.end, &mut self.kill_at)
+        {
+            *fault = Fault { message, status, kind: FaultKind::Loss };
+            *kill_at = Instant::now();
         }
-        self.tell(self.living_nodes(), Down::Signal(libc::SIGKILL))
     }
 
     pub(super) fn all_ranks_ended(&self) -> bool {

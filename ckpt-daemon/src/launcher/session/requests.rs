@@ -170,7 +170,7 @@ impl Session<'_> {
             work_at_risk_seconds: if self.starting.is_some() {
                 0.0
             } else {
-                (now - self.rounds.saved_at).as_secs_f64()
+                (now - self.launcher.saved_at).as_secs_f64()
             },
             paused_share: launcher.paused.as_secs_f64() / running_seconds,
         }

@@ -18,13 +18,13 @@ use ckpt_link::{
 use ckpt_storage::{Attempt, Manifest};
 use std::time::{Duration, Instant, SystemTime};
 
+#[derive(Default)]
 pub struct Rounds {
     pub current: Option<Current>,
     serial: u64,
     /// By the interval.
     pub due: Option<Instant>,
-    /// The moment of the job's life that the latest checkpoint holds.
-    pub saved_at: Instant,
+
     /// The stop before the time limit has been asked for.
     pub limit_seen: bool,
     pub space_warned: bool,
@@ -45,10 +45,6 @@ pub struct Current {
 }
 
 impl Rounds {
-    pub fn new(now: Instant) -> Self {
-        Self { current: None, serial: 0, due: None, saved_at: now, limit_seen: false, space_warned: false }
-    }
-
     fn round(&self) -> Option<&Round> {
         Some(&self.current.as_ref()?.open.as_ref()?.1)
     }
@@ -82,7 +78,7 @@ impl Rounds {
 
 impl Session<'_> {
     pub(super) fn start_the_clock(&mut self, now: Instant) {
-        self.rounds.saved_at = now;
+        self.launcher.saved_at = now;
         self.launcher.wanted.iter_mut().for_each(|wanted| wanted.held_since = None);
         self.schedule(now, now, Duration::ZERO);
     }
@@ -211,6 +207,7 @@ impl Session<'_> {
                 Action::Shared(shares) => self.crew.send_to_all(&ToProxy::Shared(shares))?,
                 Action::Snapshot => self.snapshot(),
                 Action::Commit(images) => self.commit(images)?,
+                Action::Slow(late) => self.launcher.console.warn(self.describe(&late) + "; still waiting"),
                 Action::Stuck(late) => self.stuck(&late)?,
                 Action::Over(verdict, job) => self.conclude(verdict, job)?,
             }

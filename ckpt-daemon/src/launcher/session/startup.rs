@@ -107,11 +107,12 @@ impl Session<'_> {
         for (&node, host) in &record.places {
             on_host.entry(&host.name).or_default().1 += size(node);
         }
+        self.crew.send_to_all(&ToProxy::World(Box::new(record.job.world.clone())))?;
         let generation = self.launcher.prefix.as_ref().map(|prefix| prefix.lease().generation());
         for (index, (&node, host)) in record.places.iter().enumerate() {
             let (before, all) = on_host.entry(&host.name).or_default();
             let set_up = SetUp {
-                world: record.job.world.clone(),
+                world: Default::default(),
                 binding: record.job.binding.clone(),
                 ranks_before: *before,
                 ranks_on_host: *all,

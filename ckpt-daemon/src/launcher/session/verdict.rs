@@ -10,11 +10,13 @@ use crate::{
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use ckpt_link::message::{Down, Rank};
+use crossbeam_channel::Receiver;
 use serde_json::json;
 use std::time::{Duration, Instant};
 
 /// A job that is about to be killed has nothing to lose by trying again.
 const TRIES_BEFORE_A_FORCED_STOP: u32 = 3;
+const QUICK_RETENTION: Duration = Duration::from_secs(5);
 
 impl Session<'_> {
     pub(super) fn conclude(&mut self, verdict: Verdict, job: JobState) -> Result<()> {
@@ -54,7 +56,7 @@ impl Session<'_> {
         launcher.paused += current.pause;
         launcher.latest = Some(Latest { num, time: manifest.time });
         launcher.first_own.get_or_insert(num);
-        self.rounds.saved_at = saved_at;
+        launcher.saved_at = saved_at;
         let line = format!(
             "checkpoint {num} complete: {} of memory, {} stored, paused {:.2} s, durable after {:.2} s{}",
             ByteSize(manifest.memory_bytes),
@@ -70,7 +72,7 @@ impl Session<'_> {
         });
         launcher.log("checkpoint", details);
         self.base = Some((manifest, record.places.into_keys().collect()));
-        self.retain_and_warn(current.free_bytes, stored_bytes);
+        let retained = self.retain_and_warn(current.free_bytes, stored_bytes);
         let mut askers = std::mem::take(&mut current.wanted.askers);
         if stopped {
             // Nothing has happened since this checkpoint, so it serves later requests too.
@@ -79,23 +81,26 @@ impl Session<'_> {
                 .last_answers
                 .extend(askers.drain(..).map(|asker| (asker, Answer::Complete { num, line: line.clone() })));
         }
-        // Behind retention on the store's thread, so that the asker finds the prefix as it will stay.
-        if let Some(prefix) = &self.launcher.prefix {
+        if let Some((prefix, retained)) = self.launcher.prefix.as_ref().zip(retained).filter(|_| !askers.is_empty()) {
             prefix.run(move |_, _| {
-                askers.into_iter().for_each(|asker| asker.answer_and_wait(Answer::Complete { num, line: line.clone() }))
+                // If retention is quick, the asker finds the prefix as it will stay.
+                let _ = retained.recv_timeout(QUICK_RETENTION);
+                askers
+                    .into_iter()
+                    .for_each(|asker| asker.answer_and_wait(Answer::Complete { num, line: line.clone() }));
             });
         }
         let nodes = if stopped { Vec::new() } else { current.wanted.nodes.iter().copied().collect() };
         self.tell(nodes, Down::CheckpointOver { complete: true })
     }
 
-    fn retain_and_warn(&mut self, free_before: Option<u64>, stored_bytes: u64) {
-        let Some(prefix) = &self.launcher.prefix else { return };
+    fn retain_and_warn(&mut self, free_before: Option<u64>, stored_bytes: u64) -> Option<Receiver<()>> {
+        let prefix = self.launcher.prefix.as_ref()?;
         let (keep, console) = (self.record.settings.keep, self.launcher.console.clone());
         let free = free_before.map(|free| free.saturating_sub(stored_bytes));
         let scarce = free.filter(|&free| space::running_out(free, stored_bytes, None).is_some());
         let to_warn_of = scarce.filter(|_| !std::mem::replace(&mut self.rounds.space_warned, true));
-        prefix.run(move |store, lease| {
+        Some(prefix.tidy(move |store, lease| {
             if let Some(Err(error)) = keep.map(|keep| lease.retain(keep)) {
                 console.warn(format!("cannot remove old checkpoints: {error}; the job goes on"));
             }
@@ -110,7 +115,7 @@ impl Session<'_> {
                     ByteSize(free)
                 ));
             }
-        });
+        }))
     }
 
     /// Tries again, ever less often, until the rank has held out for the whole timeout.
@@ -176,7 +181,7 @@ impl Session<'_> {
         self.tell(nodes.into_iter().collect(), Down::CheckpointOver { complete: false })?;
         let askers = self.launcher.wanted.iter_mut().flat_map(|wanted| wanted.askers.drain(..));
         askers.for_each(|asker| asker.answer(Answer::Failed(format!("no checkpoint can be taken: {cause}"))));
-        if frozen && self.record.settings.max_restarts.is_some_and(|allowed| allowed > self.launcher.restarts) {
+        if frozen && self.may_roll_back() {
             self.unfit.extend(late.iter().filter_map(|(node, _)| *node));
             let fault = Fault { message: self.describe(late), status: EXIT_FAILED, kind: FaultKind::Loss };
             self.end.get_or_insert(End::Failed(fault));
