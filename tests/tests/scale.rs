@@ -1,10 +1,12 @@
 //! Many hosts, and many connections.
 
 use ckpt_tests::{Cluster, ClusterOptions, Mpi, Steps, program_with, require};
-use std::time::Duration;
+use std::{sync::Mutex, time::Duration};
 
 /// Launches, checkpoints, kills, and restarts with the hosts in the opposite order.
 fn launch_checkpoint_and_restart(mpi: Mpi, hosts: usize, ranks: usize, pattern: &str, options: &str) {
+    static MACHINE: Mutex<()> = Mutex::new(());
+    let _one_at_a_time = MACHINE.lock();
     // All the ranks share this machine's few processors with the launcher, which can starve for a while.
     let deadline = Duration::from_secs(600);
     let patience = "--ckpoint-heartbeat 300 --ckpoint-timeout 300";
