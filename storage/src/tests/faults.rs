@@ -79,9 +79,11 @@ fn recover(disk: &SimulatedDisk, history: &History, case: &str) {
 fn at_every_operation(fault: Fault) {
     let sound = SimulatedDisk::new(None);
     assert_eq!(live(&store_on(&sound)).announced, [0, 1, 2, 3]);
+    let operations = sound.operations(fault);
+    println!("{fault:?} strikes at {} operations", operations.len());
     assert!(data_bytes(&store_on(&sound)) < 4200, "the story must include rewriting packs");
 
-    for operation in 0..sound.operations() {
+    for operation in operations {
         let (disk, case) =
             (SimulatedDisk::new(Some((operation, fault))), format!("{fault:?} at operation {operation}"));
         let history = live(&store_on(&disk));

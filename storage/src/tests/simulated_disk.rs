@@ -46,7 +46,8 @@ struct Inode {
 #[derive(Default)]
 struct State {
     inodes: Vec<Inode>,
-    operations: usize,
+    /// For each so far, whether it needed space.
+    operations: Vec<bool>,
     fault: Option<(usize, Fault)>,
     identity: u64,
 }
@@ -61,11 +62,14 @@ impl SimulatedDisk {
 
     /// Every disk has an identity of its own, so that a lease on it looks like a dead process's.
     fn holding(inodes: Vec<Inode>, fault: Option<(usize, Fault)>) -> Self {
-        Self(Arc::new(Mutex::new(State { inodes, operations: 0, fault, identity: names::unique() })))
+        Self(Arc::new(Mutex::new(State { inodes, operations: Vec::new(), fault, identity: names::unique() })))
     }
 
-    pub fn operations(&self) -> usize {
-        lock(&self.0).operations
+    /// The numbers of the operations so far at which `fault` could have struck.
+    pub fn operations(&self, fault: Fault) -> Vec<usize> {
+        let needs_space = matches!(fault, Fault::Full | Fault::FullOnSync | Fault::ShortWrite);
+        let operations = lock(&self.0).operations.clone();
+        (0..operations.len()).filter(|number| operations[*number] || !needs_space).collect()
     }
 
     /// What the next process finds.
@@ -88,8 +92,8 @@ impl SimulatedDisk {
 
     fn operate<T>(&self, takes_space: bool, effect: impl FnOnce(&mut State) -> io::Result<T>) -> io::Result<T> {
         let mut state = lock(&self.0);
-        let number = state.operations;
-        state.operations += 1;
+        let number = state.operations.len();
+        state.operations.push(takes_space);
         let fail = |code| Err(io::Error::from_raw_os_error(code));
         match state.fault {
             Some((at, Fault::Kill)) if number >= at => fail(libc::ECANCELED),
@@ -104,7 +108,7 @@ impl SimulatedDisk {
 
 impl State {
     fn loses_writes(&self) -> bool {
-        matches!(self.fault, Some((at, Fault::FullOnSync)) if self.operations > at)
+        matches!(self.fault, Some((at, Fault::FullOnSync)) if self.operations.len() > at)
     }
 
     fn find(&self, path: &Path) -> io::Result<usize> {
@@ -216,7 +220,7 @@ impl Write for Handle {
             if state.loses_writes() {
                 return Ok(bytes.len());
             }
-            let short = state.fault == Some((state.operations - 1, Fault::ShortWrite));
+            let short = state.fault == Some((state.operations.len() - 1, Fault::ShortWrite));
             let taken = if short { bytes.len().div_ceil(2) } else { bytes.len() };
             state.inodes[self.1].now.bytes.extend_from_slice(&bytes[..taken]);
             Ok(taken)
