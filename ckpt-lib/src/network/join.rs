@@ -48,7 +48,10 @@ pub fn attach(socket: &Socket, before: Option<Ends>) -> io::Result<Socket> {
 }
 
 /// Puts a connection from a new socket of ours into the accept queue of `listener`, and gives ours.
+/// The caller puts the listener's backlog and options back.
 pub fn enqueue(listener: &Socket) -> io::Result<Socket> {
+    listener.listen(i32::MAX)?;
+    listener.set_int(libc::SOL_TCP, libc::TCP_DEFER_ACCEPT, 0)?;
     let mut address = listener.local()?;
     if address.ip().is_unspecified() {
         address.set_ip(loopback_for(listener)?);

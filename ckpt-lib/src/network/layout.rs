@@ -147,7 +147,6 @@ impl Layout {
     }
 
     /// Our address for a connection with `node`, on the network that `known` used if both hosts are still on it.
-    /// The other node, asked the same of the same connection, picks an address of the same family.
     pub fn meeting_point(&self, node: NodeId, known: Option<Ends>) -> IpAddr {
         let (own, other) = (self.own(), self.sites.get(&node).unwrap_or(self.own()));
         let same_host = own.contact.stack == other.contact.stack;
@@ -164,6 +163,16 @@ impl Layout {
         let prefers_ipv6 = |site: &Site| site.contact.interfaces.first().is_some_and(|main| main.ip.is_ipv6());
         let lacks_ipv4 = |site: &Site| site.contact.main_address(false).is_ipv6();
         own.contact.main_address(prefers_ipv6(own) && prefers_ipv6(other) || lacks_ipv4(own) || lacks_ipv4(other))
+    }
+
+    /// `ip`, or another address of ours if `peer` is of the other family. The two ends of a connection
+    /// can differ on what its known addresses are, and so on the network to meet on.
+    pub fn of_family(&self, ip: IpAddr, peer: IpAddr) -> IpAddr {
+        match peer {
+            _ if ip.is_ipv6() == peer.is_ipv6() => ip,
+            _ if peer.is_loopback() => peer,
+            _ => self.own().contact.main_address(peer.is_ipv6()),
+        }
     }
 
     pub fn port_class(&self) -> PortClass {

@@ -43,7 +43,8 @@ pub struct Mesh {
     secret: Secret,
     layout: OnceLock<Arc<Layout>>,
     links: Mutex<HashMap<NodeId, Arc<Mutex<Option<Socket>>>>>,
-    inbox: Mutex<HashMap<NodeId, VecDeque<Letter>>>,
+    /// By sender, with answers apart: another thread sends those, so other messages can overtake them.
+    inbox: Mutex<HashMap<(NodeId, bool), VecDeque<Letter>>>,
     arrival: Condvar,
     questions: Sender<Letter>,
 }
@@ -116,10 +117,19 @@ impl Mesh {
 
     /// The next message of this round from `node`, or `None` if that node is lost.
     pub fn receive(&self, node: NodeId, tag: Tag, stake: Stake, peers: &dyn Peers) -> Result<Option<Message>> {
+        self.next(node, false, tag, stake, peers)
+    }
+
+    /// As [`Self::receive`], for a [`Message::Answer`].
+    pub fn receive_answer(&self, node: NodeId, tag: Tag, stake: Stake, peers: &dyn Peers) -> Result<Option<Message>> {
+        self.next(node, true, tag, stake, peers)
+    }
+
+    fn next(&self, node: NodeId, answer: bool, tag: Tag, stake: Stake, peers: &dyn Peers) -> Result<Option<Message>> {
         let mut wait = Wait::new(stake, peers);
         let mut inbox = self.inbox.lock().unwrap();
         loop {
-            let queue = inbox.entry(node).or_default();
+            let queue = inbox.entry((node, answer)).or_default();
             if let Some(position) = queue.iter().position(|letter| letter.tag == tag) {
                 wait.progress(0);
                 // What came before it belongs to rounds that are over.
@@ -169,7 +179,8 @@ impl Mesh {
         if matches!(letter.message, Message::Ask(_)) {
             self.questions.send(letter).ok();
         } else {
-            self.inbox.lock().unwrap().entry(letter.from).or_default().push_back(letter);
+            let queue = (letter.from, matches!(letter.message, Message::Answer(_)));
+            self.inbox.lock().unwrap().entry(queue).or_default().push_back(letter);
             self.arrival.notify_all();
         }
     }

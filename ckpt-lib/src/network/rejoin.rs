@@ -22,7 +22,7 @@ use ckpt_link::message::NodeId;
 use nix::poll::PollFlags;
 use socket2::Socket;
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     io,
     net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
@@ -60,8 +60,8 @@ pub struct Rejoin<'a> {
 impl Rejoin<'_> {
     /// Joins all connections within the job, and gives the far sides of those that belong in accept queues.
     /// One whose other end has been lost is left as [`Far::Gone`].
-    pub fn run(mut self) -> Result<HashMap<usize, Outer>> {
-        let mut wanted = BTreeMap::<NodeId, Vec<(usize, Ends)>>::new();
+    pub fn run(mut self, partners: BTreeSet<NodeId>) -> Result<HashMap<usize, Outer>> {
+        let mut wanted: BTreeMap<_, _> = partners.into_iter().map(|node| (node, Vec::new())).collect();
         for (index, end) in self.ends.iter().enumerate() {
             if let Far::Job { node, wire } = end.saved.far {
                 wanted.entry(node).or_default().push((index, wire));
@@ -110,7 +110,8 @@ impl Rejoin<'_> {
             }
             let mut offers = Vec::new();
             for joint in list.iter_mut().filter(|joint| !joint.calls) {
-                offers.push(self.place(other, joint, relayed, |socket, ip| berths.moor(socket, ip, other != own))?);
+                offers
+                    .push(self.place(other, joint, relayed, None, |socket, ip| berths.moor(socket, ip, other != own))?);
             }
             self.offer(other, offers)?;
             joints.insert(other, list);
@@ -118,7 +119,8 @@ impl Rejoin<'_> {
         for (&other, list) in &mut joints {
             let mut offers = Vec::new();
             for (joint, berth) in self.offers(other, list, true)? {
-                offers.push(self.place(other, joint, relayed, |socket, ip| berth::call(socket, ip, berth))?);
+                offers
+                    .push(self.place(other, joint, relayed, Some(berth), |socket, ip| berth::call(socket, ip, berth))?);
             }
             self.offer(other, offers)?;
         }
@@ -179,6 +181,7 @@ impl Rejoin<'_> {
         other: NodeId,
         joint: &mut Joint,
         relayed: bool,
+        berth: Option<SocketAddr>,
         mut bind: impl FnMut(&Socket, IpAddr) -> io::Result<SocketAddr>,
     ) -> Result<(Offer, &[u8])> {
         let (end, wire) = (&self.ends[joint.index], joint.wire);
@@ -186,6 +189,7 @@ impl Rejoin<'_> {
             Some(_) => wire.local.ip(),
             None => self.node.layout.meeting_point(other, Some(end.saved.ends)),
         };
+        let ip = berth.map_or(ip, |berth| self.node.layout.of_family(ip, berth.ip()));
         // This fails if the program has tied the socket to a port that it shares, or to another network.
         if let Some(Ok(address)) = (!relayed && !end.saved.queued).then(|| bind(end.socket()?, ip)) {
             return Ok((Offer { wire, address, resend: !end.saved.unread.is_empty() }, &end.saved.unread));

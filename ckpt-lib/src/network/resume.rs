@@ -17,28 +17,26 @@ use ckpt_link::addresses::{Key, Protocol, Table};
 use nix::poll::PollFlags;
 use socket2::Socket;
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     io,
     net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr},
     time::Instant,
 };
 
+/// A steady stream of callers must not keep the job frozen.
+const ORDER_TRIES: usize = 8;
+
 /// Drops every descriptor that the round has borrowed.
 pub fn resume(node: &mut Node, round: Round, job: &dyn Processes, peers: &dyn Peers) -> Result<()> {
-    let Round { tag, mut sockets, .. } = round;
-    let mut outers = Rejoin { node, tag, ends: &mut sockets.ends, job, peers }.run()?;
-    if sockets.ends.iter().any(|end| end.saved.queued) {
-        // Those who have called in the meantime belong behind the ones that were there before.
-        sockets.accept_all(&node.table, &Default::default()).context("cannot empty an accept queue")?;
-    }
+    let Round { tag, mut sockets, partners, .. } = round;
+    let mut outers = Rejoin { node, tag, ends: &mut sockets.ends, job, peers }.run(partners)?;
+    let mut places = take_places(node, &mut sockets).context("cannot fill an accept queue again")?;
     let mut names = HashMap::new();
     let Sockets { bound, ends } = &mut sockets;
-    // Connections that are still being made go last, for the same reason.
-    let (queued, held): (Vec<_>, Vec<_>) = ends.iter_mut().enumerate().partition(|(_, end)| end.saved.queued);
-    for (index, end) in queued.into_iter().chain(held) {
-        let listener = bound.iter().find(|(bound, _)| end.saved.queued && bound.holder == end.saved.holder);
-        let real = match listener {
-            Some((_, listener)) => requeue(node, end, listener, outers.remove(&index)),
+    for (index, end) in ends.iter_mut().enumerate() {
+        let real = match places.remove(&index) {
+            Some(inner) => requeue(node, end, inner, outers.remove(&index)),
+            None if end.saved.queued => continue,
             None => give_back(node, end),
         };
         let known = end.saved.ends;
@@ -56,15 +54,40 @@ pub fn resume(node: &mut Node, round: Round, job: &dyn Processes, peers: &dyn Pe
     node.table.set_connections(names)
 }
 
-/// Puts a connection back into its accept queue, and gives the addresses that it will be accepted with.
-fn requeue(node: &Node, end: &mut End, listener: &Socket, outer: Option<Outer>) -> io::Result<Option<Ends>> {
-    let untouched = end.socket.take().filter(|_| !end.emptied);
-    if end.saved.far == Far::Connecting && untouched.is_none() {
-        return Ok(None);
+/// Puts a connection of ours into the accept queues for each that belongs there, and gives them by end.
+///
+/// A caller who gets in meanwhile may have jumped the queue. It is then taken out, and added behind the others.
+fn take_places(node: &Node, sockets: &mut Sockets) -> io::Result<HashMap<usize, Socket>> {
+    let mut places = HashMap::<usize, Socket>::new();
+    // One that was still connecting at the checkpoint connects again by itself.
+    let belongs = |end: &End| end.saved.queued && (end.saved.far != Far::Connecting || end.socket.is_some());
+    let mut in_order = !sockets.ends.iter().any(belongs);
+    for _ in 0..ORDER_TRIES {
+        if in_order {
+            break;
+        }
+        let ours: HashSet<_> = places.values().filter_map(|inner| Some(inner.ends().ok()??.reversed())).collect();
+        let known = sockets.ends.len();
+        sockets.accept_all(&node.table, &Default::default())?;
+        sockets.ends.extract_if(known.., |end| end.real.is_some_and(|real| ours.contains(&real))).for_each(drop);
+        in_order = true;
+        for (bound, listener) in sockets.listeners() {
+            let mut count = 0;
+            for (index, _) in
+                sockets.ends.iter().enumerate().filter(|(_, end)| belongs(end) && end.saved.holder == bound.holder)
+            {
+                places.insert(index, enqueue(listener)?);
+                count += 1;
+            }
+            in_order &= count == 0 || listener.accept_queue()?.0 <= count;
+        }
     }
-    listener.listen(i32::MAX)?;
-    listener.set_int(libc::SOL_TCP, libc::TCP_DEFER_ACCEPT, 0)?;
-    let inner = enqueue(listener)?;
+    Ok(places)
+}
+
+/// Has `inner` carry a queued connection, and gives the addresses that it will be accepted with.
+fn requeue(node: &Node, end: &mut End, inner: Socket, outer: Option<Outer>) -> io::Result<Option<Ends>> {
+    let untouched = end.socket.take().filter(|_| !end.emptied);
     let real = inner.ends()?.map(Ends::reversed);
     let unread = std::mem::take(&mut end.saved.unread);
     node.relays.add(match (outer, untouched) {

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, bail};
 use ckpt_link::message::NodeId;
 use nix::poll::PollFlags;
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     time::Instant,
 };
 
@@ -26,6 +26,8 @@ use std::{
 pub struct Round {
     pub tag: Tag,
     pub sockets: Sockets,
+    /// The nodes that we have paired with. They expect to hear from us even if those connections have broken since.
+    pub partners: BTreeSet<NodeId>,
     /// The ends that each node has yet to answer for, and whether it has been asked.
     open_questions: BTreeMap<NodeId, (Vec<usize>, bool)>,
     /// The best answer so far, by end.
@@ -38,8 +40,8 @@ pub struct Round {
 
 impl Round {
     pub fn new(tag: Tag, sockets: Sockets) -> Self {
-        let (open_questions, answers, drains, late) = Default::default();
-        Self { tag, sockets, open_questions, answers, drains, late }
+        let (partners, open_questions, answers, drains, late) = Default::default();
+        Self { tag, sockets, partners, open_questions, answers, drains, late }
     }
 
     /// Finds the sockets. If that fails, other nodes hear that none of their connections leads here.
@@ -117,7 +119,12 @@ impl Round {
             let answers = if other == node.id {
                 node.directory.look_up(other, &self.questions(indices))
             } else {
-                match node.mesh.receive(other, self.tag, if failed { Stake::Nothing } else { Stake::Round }, peers) {
+                match node.mesh.receive_answer(
+                    other,
+                    self.tag,
+                    if failed { Stake::Nothing } else { Stake::Round },
+                    peers,
+                ) {
                     Ok(Some(Message::Answer(answers))) => answers,
                     Ok(Some(_)) => bail!("the proxy of {} spoke out of turn", node.mesh.describe(other)),
                     Ok(None) => {
@@ -160,10 +167,12 @@ impl Round {
             (_, Some((wire, _))) if wire.local == wire.peer => {}
             (Answer::Held(far), Some((wire, _))) => {
                 end.saved.far = Far::Job { node, wire };
+                self.partners.insert(node);
                 self.drains.push(Drain::to_marker(index, end, far));
             }
             (Answer::Arriving, Some((wire, _))) => {
                 end.saved.far = Far::Job { node, wire };
+                self.partners.insert(node);
                 self.late.push(Drain::to_marker(index, end, Shut::default()));
             }
             (Answer::Connecting, _) if end.saved.queued => end.saved.far = Far::Connecting,
@@ -203,6 +212,7 @@ impl Round {
                 let promised = arriving.iter().position(|(_, question)| Some(question.wire.reversed()) == end.real);
                 if let Some((node, question)) = promised.map(|position| arriving.swap_remove(position)) {
                     end.saved.far = Far::Job { node, wire: question.wire.reversed() };
+                    self.partners.insert(node);
                     self.late.push(Drain::to_marker(index, end, question.shut));
                 }
             }

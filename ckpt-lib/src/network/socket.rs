@@ -78,8 +78,8 @@ pub trait Tcp {
     fn set_int(&self, level: c_int, name: c_int, value: c_int) -> io::Result<()>;
     fn is_ipv6(&self) -> io::Result<bool>;
     fn state(&self) -> io::Result<State>;
-    /// A listener's limit.
-    fn backlog(&self) -> io::Result<c_int>;
+    /// The length of a listener's queue, and its limit.
+    fn accept_queue(&self) -> io::Result<(c_int, c_int)>;
     fn local(&self) -> io::Result<SocketAddr>;
     /// Also for a connection that is not made yet, or has ended.
     fn ends(&self) -> io::Result<Option<Ends>>;
@@ -128,11 +128,12 @@ impl Tcp for Socket {
         Ok(State::from_kernel(info[0]))
     }
 
-    fn backlog(&self) -> io::Result<c_int> {
-        // A listener reports it in `tcpi_sacked`, the last field of these.
+    fn accept_queue(&self) -> io::Result<(c_int, c_int)> {
+        // A listener reports them in `tcpi_unacked` and `tcpi_sacked`, the last fields of these.
         let mut info = [0; 32];
         self.option(libc::SOL_TCP, libc::TCP_INFO, &mut info)?;
-        Ok(c_int::from_ne_bytes([info[28], info[29], info[30], info[31]]))
+        let field = |at: usize| c_int::from_ne_bytes([info[at], info[at + 1], info[at + 2], info[at + 3]]);
+        Ok((field(24), field(28)))
     }
 
     fn local(&self) -> io::Result<SocketAddr> {

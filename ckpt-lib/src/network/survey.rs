@@ -142,7 +142,7 @@ impl Sockets {
             holder,
             protocol,
             local: table.known_local(protocol, socket.local()?),
-            backlog: listening.then(|| socket.backlog()).transpose()?,
+            backlog: listening.then(|| socket.accept_queue()).transpose()?.map(|(_, limit)| limit),
             peer: ends.map(|real| table.known_ends(protocol, real.local, real.peer).1),
             options: Options::of(&socket),
         };
@@ -158,7 +158,7 @@ impl Sockets {
     pub fn accept_all(&mut self, table: &impl Table, wires: &Wires) -> io::Result<()> {
         for (bound, listener) in self.bound.iter().filter(|(bound, _)| bound.backlog.is_some()) {
             // The limit keeps a stream of callers from outside from holding us here.
-            for _ in 0..=listener.backlog()?.max(libc::SOMAXCONN) {
+            for _ in 0..=listener.accept_queue()?.1.max(libc::SOMAXCONN) {
                 if !listener.events(PollFlags::POLLIN)?.contains(PollFlags::POLLIN) {
                     break;
                 }

@@ -67,3 +67,13 @@ fn a_job_that_has_not_moved_needs_no_table() {
     let sites = (0..3).map(|node| (node, contact(node as u8 / 2), Home::from(&contact(node as u8 / 2))));
     assert!(Layout::new(1, sites).entries(&[]).is_empty());
 }
+
+#[test]
+fn a_caller_follows_the_family_of_the_berth() {
+    let (mut host, v6) = (contact(0), "fd00::1".parse().unwrap());
+    host.interfaces.push(Interface { name: "eth0".into(), ip: v6, prefix: 64 });
+    let layout = Layout::new(0, [(0, host.clone(), Home::from(&host))]);
+    assert_eq!(layout.of_family(ip(0), "fd00::2".parse().unwrap()), v6);
+    assert_eq!(layout.of_family(v6, ip(1)), ip(0));
+    assert_eq!(layout.of_family(v6, Ipv4Addr::LOCALHOST.into()), Ipv4Addr::LOCALHOST);
+}

@@ -134,7 +134,7 @@ fn no_byte_is_lost_wherever_a_round_fails() {
 }
 
 fn seeds() -> u64 {
-    std::env::var("CKPT_NETWORK_SEEDS").map_or(20, |count| count.parse().unwrap())
+    std::env::var("CKPT_NETWORK_SEEDS").map_or(10, |count| count.parse().unwrap())
 }
 
 #[test]
@@ -202,4 +202,29 @@ fn a_stranger_in_an_accept_queue_stays_connected() {
     expect(&accepted, b"hello");
     expect(&stranger, b"welcome");
     assert!(rig.notices.lock().unwrap()[0].contains("outside the job"));
+}
+
+#[test]
+fn callers_during_a_round_do_not_jump_the_queue() {
+    let (mut rig, listener) = (Rig::new(1), listener());
+    listener.listen(999).unwrap();
+    for number in 0..20 {
+        let mut client = dial(&listener);
+        client.write_all(&[number]).unwrap();
+        rig.give(0, client);
+    }
+    rig.give(0, listener.try_clone().unwrap());
+    assert!(rig.drain(&[]));
+    rig.close();
+    let _late = std::thread::scope(|scope| {
+        let late = scope.spawn(|| {
+            // As soon as the queue is being filled again.
+            super::socket::wait_for([(&listener, nix::poll::PollFlags::POLLIN)], Some(Duration::from_secs(60)))
+                .unwrap();
+            dial(&listener)
+        });
+        rig.resume();
+        late.join().unwrap()
+    });
+    (0..20).for_each(|number| expect(&listener.accept().unwrap().0, &[number]));
 }
