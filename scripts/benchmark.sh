@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs ckpt and its baselines in turn, and prints the ratios. docs/performance.md has the arguments.
-# Run it as root or with sudo at hand, on an idle machine: it drops the page cache.
+# Run it as root or with sudo at hand, on an idle machine.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/common.sh

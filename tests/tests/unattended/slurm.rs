@@ -1,7 +1,7 @@
 //! The batch script of docs/slurm.md, as it is printed there, against a real Slurm.
 
 use crate::App;
-use ckpt_tests::{Cluster, Mpi, Slurm, require, tools, wait_until};
+use ckpt_tests::{Cluster, Mpi, Slurm, Steps, require, tools, wait_until};
 use std::fs;
 
 fn printed_script<'a>(cluster: &'a Cluster) -> App<'a> {
@@ -58,7 +58,7 @@ fn sigterm_by_any_route_saves_the_job_and_a_cancelled_one_is_not_requeued() {
     let cluster = Cluster::new(3);
     let slurm = Slurm::start(&cluster);
     let app = printed_script(&cluster);
-    // `sbatch --signal` sends what the first two do. Each job takes up where the last one stopped.
+    // Each job takes up where the last one stopped.
     for (step, route) in (1..).zip(["--signal=TERM", "--batch --signal=TERM", "--full --signal=TERM", ""]) {
         let job = slurm.submit("job.sh");
         app.run_to(step);
@@ -79,4 +79,55 @@ fn sigterm_by_any_route_saves_the_job_and_a_cancelled_one_is_not_requeued() {
     let job = slurm.submit("--nodes=1 job.sh");
     slurm.wait_for_state(job, "COMPLETED");
     app.assert_right();
+}
+
+/// The launcher is not told of either end: it next asks for the time limit in ten minutes.
+#[test]
+fn sbatch_signal_and_an_unforeseen_time_limit_save_and_requeue_the_job() {
+    require!(Mpi::Mpich5);
+    let cluster = Cluster::new(3);
+    let slurm = Slurm::start_with(&cluster, "KillWait=300");
+    let app = printed_script(&cluster);
+    let job = slurm.submit("--signal=B:TERM@600 job.sh");
+    app.run_to(2);
+    slurm.ask(&format!("scontrol update JobId={job} EndTime=now+500"));
+    wait_until("the requeue", || slurm.field(job, "Restarts") == "1");
+    assert_eq!(slurm.output(job).matches("the job is stopped").count(), 1);
+    slurm.ask(&format!("scancel {job}"));
+    slurm.wait_for_state(job, "CANCELLED");
+
+    let job = slurm.submit("job.sh");
+    app.run_to(4);
+    slurm.ask(&format!("scontrol update JobId={job} EndTime=now+1"));
+    slurm.wait_for_output(job, "DUE TO TIME LIMIT");
+    slurm.wait_for_output(job, "the job is stopped");
+    wait_until("the requeue", || slurm.field(job, "Restarts") == "1");
+    slurm.ask(&format!("scontrol update JobId={job} TimeLimit=60"));
+    cluster.release();
+    slurm.wait_for_state(job, "COMPLETED");
+    assert!(slurm.output(job).contains("restarted from checkpoint 1"));
+    app.assert_right();
+}
+
+#[test]
+fn open_mpi_jobs_of_an_array_keep_apart_and_outlive_a_preemption_that_cancels() {
+    let cluster = Cluster::new(3);
+    let slurm = Slurm::start_with(&cluster, "PreemptMode=CANCEL");
+    let app = |task: u32| Steps::new(Mpi::OpenMpi4).with(&format!("--steps {}", 4 + task));
+    let run = format!("ckpt run --resume --requeue {} --steps $((4 + SLURM_ARRAY_TASK_ID))", app(0).path());
+    cluster.script("job.sh", &format!("#!/bin/sh\n{run}\n"));
+    cluster.hold_at(2);
+    slurm.submit("--array=1-2 --nodes=3 --ntasks-per-node=1 --requeue --output=task%a job.sh");
+    let output = |task: u32| fs::read_to_string(cluster.path(format!("task{task}"))).unwrap_or_default();
+    let wait_for_both = |text: &str| wait_until(text, || output(1).contains(text) && output(2).contains(text));
+    wait_for_both("step 2 done");
+    slurm.submit("--partition high --exclusive --nodes=3 --wrap true");
+    wait_for_both("restarted from checkpoint 0");
+    cluster.release();
+    for task in [1, 2] {
+        let end = format!("checksum {}", app(task).checksum(3));
+        wait_until(&end, || output(task).contains(&end));
+        assert_eq!(output(task).lines().filter(|line| *line == "start").count(), 1);
+        assert!(cluster.path(format!("checkpoints-{task}/manifests")).exists());
+    }
 }

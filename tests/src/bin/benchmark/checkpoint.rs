@@ -67,7 +67,7 @@ impl<'a> Trial<'a> {
         let figures = self.round("ckpt checkpoint");
         job.kill();
         self.cluster.assert_nothing_left();
-        Figures { first_bytes, restart: self.cold_start("restart").0, ..figures }
+        Figures { first_bytes, restart: self.cold_start("checkpoints", "restart").0, ..figures }
     }
 
     fn with_plain_criu(mut self) -> Figures {
@@ -104,7 +104,7 @@ impl<'a> Trial<'a> {
         time(self.cluster.command("./stop").into_command());
         job.wait();
         ckpt_tests::wait_until("the job to end", || self.cluster.processes().is_empty());
-        Figures { first_bytes, restart: self.cold_start(&format!("{criu} restore {CRIU_OPTIONS}")).0, ..figures }
+        Figures { first_bytes, restart: self.cold_start("images", &format!("{criu} restore {CRIU_OPTIONS}")).0, ..figures }
     }
 
     /// Waits until all memory has been rewritten, and takes a checkpoint with `command`.
@@ -125,14 +125,11 @@ impl<'a> Trial<'a> {
         Figures { pause: self.next_epoch(), durable, lost, ..Figures::default() }
     }
 
-    /// The seconds from `command` until both ranks run.
-    fn cold_start(&mut self, command: &str) -> (f64, Job) {
+    /// The seconds from `command` until both ranks run, with `folder` out of the page cache.
+    fn cold_start(&mut self, folder: &str, command: &str) -> (f64, Job) {
         time(self.cluster.command("sync").into_command());
-        fs::write("/proc/sys/vm/drop_caches", "1").expect("root may drop the page cache");
-        // Only the checkpoint is to be cold, so programs are read in again first.
-        let warm_up =
-            format!("sh -c 'ckpt --version; restart --help; {} --version; lmp -h; bash -c :'", tools::criu().display());
-        time(self.cluster.command(&warm_up).into_command());
+        let evict = format!("find {folder} -type f -exec dd if={{}} iflag=nocache count=0 status=none ';'");
+        time(self.cluster.command(&evict).into_command());
         let start = Instant::now();
         let job = self.cluster.start(command);
         self.next_epoch();
