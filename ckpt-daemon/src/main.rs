@@ -13,8 +13,11 @@ mod mpi;
 mod proxy;
 mod round;
 mod settings;
+mod stdout;
 mod text_file;
 mod tier;
+mod variables;
+mod wording;
 
 use std::process::ExitCode;
 

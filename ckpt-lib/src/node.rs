@@ -135,7 +135,7 @@ impl Node {
         tracing::debug!("network closed after {:?}", since.elapsed());
 
         let run_criu = || {
-            let mut outcome = dump.run(&self.files.externals(), peers);
+            let mut outcome = dump.run(&[self.files.externals(), self.network.externals()].concat(), peers);
             if let Some(failure) = outcome.as_mut().err().and_then(anyhow::Error::downcast_mut::<criu::Failed>) {
                 failure.blame(job);
             }

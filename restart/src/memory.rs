@@ -20,13 +20,16 @@ pub fn unpack_pages(image: &ImageReader, job: &Frozen, images: &Path) -> Result<
 
 /// Fills the bulk into the restored, frozen `job`, of which the processes `bound` are bound.
 pub fn fill(image: &ImageReader, job: &Frozen, bound: &[(i32, CpuSet)], peers: &dyn Peers) -> Result<()> {
-    let memories =
-        job.pids().into_iter().map(|pid| Ok((pid, Memory::open(pid)?))).collect::<Result<BTreeMap<_, _>>>()?;
-    let write = |pid, address, bytes: &[u8]| {
-        let memory: &Memory = &memories[&pid];
-        memory
-            .write(address, bytes)
-            .with_context(|| format!("cannot fill in the memory of {} at {address:#x}", job.describe(pid)))
+    let open = |pid| Ok((pid, (Memory::open(pid)?, job.cpu_id_fields(pid))));
+    let memories = job.pids().into_iter().map(open).collect::<Result<BTreeMap<_, _>>>()?;
+    let write = |pid, address: u64, bytes: &[u8]| {
+        let (memory, kernels): &(Memory, Vec<_>) = &memories[&pid];
+        let parts = pages::split(address..address + bytes.len() as u64, kernels);
+        let mut ours = parts.into_iter().filter(|(_, is_kernels)| !is_kernels);
+        ours.try_for_each(|(part, _)| {
+            memory.write(part.start, &bytes[(part.start - address) as usize..(part.end - address) as usize])
+        })
+        .with_context(|| format!("cannot fill in the memory of {} at {address:#x}", job.describe(pid)))
     };
     // A page lands on the NUMA node of the thread that writes it first.
     parallel::for_each(bound.iter(), |(pid, cpus), _| {

@@ -25,6 +25,8 @@ mod tier;
 mod verify;
 mod writer;
 
+pub use backend::disk::sync_folder;
+pub use chunk::is_zero;
 pub use error::{Error, Result};
 pub use index::Extent;
 pub use lease::{Holder, LEASE_LIFETIME, Lease};

@@ -1,4 +1,4 @@
-//! The bench that the end-to-end tests stand on: a cluster of hosts made of namespaces, a handle on
+//! What the end-to-end tests stand on: a cluster of hosts made of namespaces, a handle on
 //! a command that runs in it, and the MPI programs to run. It needs root.
 //!
 //! Everything here panics on failure, and every wait has a deadline.
@@ -38,7 +38,7 @@ pub use process::Process;
 pub use programs::{Mpi, program, program_with};
 pub use slurm::Slurm;
 pub use steps::Steps;
-pub use system::{deadline, wait_until};
+pub use system::{deadline, setting, wait_until};
 
 /// Ends the calling test early, or fails it in CI, if something optional is not installed.
 ///

@@ -14,8 +14,12 @@ pub(crate) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/
 
 /// How long any one wait may take: two minutes, or `CKPT_TEST_DEADLINE` seconds.
 pub fn deadline() -> Duration {
-    let seconds = env::var("CKPT_TEST_DEADLINE").map(|text| text.parse().expect("CKPT_TEST_DEADLINE is in seconds"));
-    Duration::from_secs(seconds.unwrap_or(120))
+    Duration::from_secs(setting("CKPT_TEST_DEADLINE", 120))
+}
+
+/// A number from the environment.
+pub fn setting<T: std::str::FromStr>(name: &str, default: T) -> T {
+    env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
 }
 
 /// Polls until `condition` holds, and panics with `what` at the deadline.

@@ -5,7 +5,7 @@ use serde_json::json;
 use std::{fs, path::PathBuf};
 
 /// Takes a checkpoint after each of these steps.
-fn checkpoint_at(cluster: &Cluster, job: &mut Job, steps: impl IntoIterator<Item = u64>) {
+fn checkpoint_by_command_at(cluster: &Cluster, job: &mut Job, steps: impl IntoIterator<Item = u64>) {
     for step in steps {
         cluster.hold_at(step);
         job.wait_for_step(step);
@@ -34,10 +34,10 @@ fn a_twentieth_rewritten_adds_at_most_8_percent_also_after_growth_and_a_restart(
     let mut job = cluster.start(&format!("ckpt run -n 1 {app}"));
     job.wait_for_stdout("start");
     job.checkpoint();
-    checkpoint_at(&cluster, &mut job, [1, 2]);
+    checkpoint_by_command_at(&cluster, &mut job, [1, 2]);
     job.kill();
     let mut job = cluster.start("restart");
-    checkpoint_at(&cluster, &mut job, [3]);
+    checkpoint_by_command_at(&cluster, &mut job, [3]);
     job.kill();
 
     let stored = stored_bytes(&cluster);
@@ -55,7 +55,7 @@ fn keep_and_prune_free_space_beside_the_running_job() {
     let (cluster, app) = (Cluster::new(2), Steps::new(Mpi::Mpich4).with("--memory-mib 8"));
     cluster.hold_at(0);
     let mut job = cluster.start(&format!("ckpt run --ckpoint-keep 3 -hosts node1,node2 -n 2 {app}"));
-    checkpoint_at(&cluster, &mut job, 1..=4);
+    checkpoint_by_command_at(&cluster, &mut job, 1..=4);
     assert_eq!(cluster.checkpoints(), [1, 2, 3]);
     let before = data_bytes(&cluster);
 
@@ -66,7 +66,7 @@ fn keep_and_prune_free_space_beside_the_running_job() {
     let (freed, two_rounds_of_heap) = (before - data_bytes(&cluster), 2 * (16 << 20));
     assert!(freed >= two_rounds_of_heap && freed >= plan["freed_bytes"].as_u64().unwrap(), "{freed} bytes were freed");
 
-    checkpoint_at(&cluster, &mut job, [5]);
+    checkpoint_by_command_at(&cluster, &mut job, [5]);
     job.kill();
     cluster.run("ckpt verify").assert_success().assert_stdout("checkpoint 3 is whole\ncheckpoint 4 is whole");
     let table = cluster.run("ckpt list").stdout;
@@ -81,7 +81,7 @@ fn damage_is_named_and_a_restart_falls_back_unless_given_the_number() {
     let (cluster, app) = (Cluster::new(2), Steps::new(Mpi::Mpich4).with("--memory-mib 8"));
     cluster.hold_at(0);
     let mut job = cluster.start(&format!("ckpt run -hosts node1,node2 -n 2 {app}"));
-    checkpoint_at(&cluster, &mut job, 1..=3);
+    checkpoint_by_command_at(&cluster, &mut job, 1..=3);
     job.kill();
     let name = |path: &PathBuf| path.file_name().unwrap().to_str().unwrap().to_owned();
     let is_wanted = |name: &String| name.starts_with("1-") && name.ends_with("node1.pack");
@@ -111,7 +111,7 @@ fn a_prefix_restarts_after_cp_rsync_and_mv_but_not_for_another_user() {
     let (cluster, app) = (Cluster::new(0), Steps::new(Mpi::Mpich4));
     cluster.hold_at(0);
     let mut job = cluster.start(&format!("ckpt run -n 2 {app}"));
-    checkpoint_at(&cluster, &mut job, 1..=2);
+    checkpoint_by_command_at(&cluster, &mut job, 1..=2);
     // The job runs, so the copies hold a live lease. Its temporary files may vanish under the copier.
     cluster.run("cp -r checkpoints copied");
     cluster.run("rsync -a checkpoints/ synced/");

@@ -11,12 +11,6 @@ fn start(cluster: &Cluster, options: &str, app: &Steps) -> Job {
     job
 }
 
-fn checkpoint_at(cluster: &Cluster, job: &mut Job, step: u64) {
-    cluster.hold_at(step);
-    job.wait_for_step(step);
-    job.checkpoint();
-}
-
 fn allow_draining(cluster: &Cluster, allowed: bool) {
     // A proxy may override the permissions of its own user's files, but not those of root's.
     let data = cluster.path("checkpoints/data");
@@ -40,7 +34,7 @@ fn a_host_and_its_disk_are_destroyed_before_the_drain_and_nothing_is_lost() {
     job.checkpoint();
     wait_until("checkpoint 0 to be drained", || levels(&cluster) == ["prefix"]);
     allow_draining(&cluster, false);
-    checkpoint_at(&cluster, &mut job, 3);
+    cluster.checkpoint_at(&mut job, 3);
     job.wait_for_stderr("checkpoint 1 cannot be drained yet");
     cluster.run("ckpt list").assert_stdout("partner (0 of 2 nodes drained)");
 
@@ -55,7 +49,7 @@ fn a_host_and_its_disk_are_destroyed_before_the_drain_and_nothing_is_lost() {
     job.wait_for_stderr("restarted from checkpoint 1");
     assert_eq!(levels(&cluster), ["prefix", "partner"]);
     allow_draining(&cluster, true);
-    checkpoint_at(&cluster, &mut job, 5);
+    cluster.checkpoint_at(&mut job, 5);
     cluster.release();
     job.wait().assert_resumed_after(3).assert_checksum(&app.checksum(2));
 
@@ -69,7 +63,7 @@ fn a_job_rolls_back_by_itself_to_a_checkpoint_that_only_a_partner_has() {
     let (cluster, app) = (Cluster::new(3), Steps::new(Mpi::Mpich4));
     let mut job = start(&cluster, "--max-restarts 1 --spare-hosts node3 -hosts node1,node2 -n 2", &app);
     allow_draining(&cluster, false);
-    checkpoint_at(&cluster, &mut job, 2);
+    cluster.checkpoint_at(&mut job, 2);
     assert_eq!(levels(&cluster), ["partner"]);
     cluster.remove_host("node1");
     job.wait_for_stderr("restarted from checkpoint 0");

@@ -1,11 +1,10 @@
 //! The variables that a program's ranks are given.
 
 use super::{
-    Variables,
     options::{JobOptions, SectionOptions},
     words::split_at_equals,
 };
-use crate::job::Starter;
+use crate::{job::Starter, variables::Variables};
 use anyhow::{Result, ensure};
 use std::{
     collections::BTreeMap,
@@ -64,6 +63,8 @@ fn travels(name: &OsStr, starter: Option<Starter>) -> bool {
     let starts = |starts: &[&str]| starts.iter().any(|start| name.as_bytes().starts_with(start.as_bytes()));
     // srun gives each host its own values. Over ssh, ours are the only ones that ranks can get.
     let slurm = starts(&["SLURM_", "SLURMD_", "SBATCH_"]) && starter != Some(Starter::Ssh);
+    // This one is kept from srun, and programs size their thread pools by it.
+    let slurm = slurm && name != "SLURM_CPUS_PER_TASK";
     let outer_job = starts(&["PMI_", "PMIX_"]) && !starts(&["PMIX_MCA_"]);
     !(slurm || outer_job || name == "DISPLAY")
 }

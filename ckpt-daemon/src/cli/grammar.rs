@@ -40,7 +40,8 @@ Exit status:
   0 to 255   the job's own: its first failed rank's, 128 + a signal, or MPI_Abort's code
   75         the job was stopped after a checkpoint, and can be restarted
   124        the job ran past --timeout
-  125        ckpt itself failed";
+  125        ckpt itself failed
+  141        the reader of stdout went away";
 
 /// An MPI launcher that checkpoints and restarts unmodified programs, without root
 #[derive(Debug, Parser)]

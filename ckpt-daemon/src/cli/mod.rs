@@ -17,12 +17,12 @@ use crate::{
     commands::{self, Common},
     job::EXIT_FAILED,
     launcher, logging,
+    stdout::{ignore_closed_pipe, print_bytes},
+    variables::Variables,
 };
-use anyhow::{Context, Result};
+use anyhow::Result;
 use grammar::Action;
 use parse::Parsed;
-use std::io::{ErrorKind, Write};
-pub use variables::Variables;
 
 /// The doctor's options that its trial jobs need too.
 const FOR_TRIALS: [&str; 6] = ["launcher", "launcher-exec", "launcher-args", "iface", "port-range", "criu"];
@@ -52,7 +52,7 @@ fn act(Parsed { cli, given, programs, as_mpiexec }: Parsed, variables: &Variable
         })
     };
     match &cli.action {
-        Action::Run(options) if options.info => print(manual::INFO.as_bytes()),
+        Action::Run(options) if options.info => print_bytes(manual::INFO.as_bytes()).map(|()| 0),
         Action::Run(options) => launcher::launch(request::run(global, options, &programs, as_mpiexec, variables)?),
         Action::Restart(options) => launcher::launch(request::restart(global, options, variables)?),
         Action::Checkpoint(command) => commands::checkpoint::run(&common(command.json)?, &command.args),
@@ -65,23 +65,11 @@ fn act(Parsed { cli, given, programs, as_mpiexec }: Parsed, variables: &Variable
             let for_trials = given.iter().filter(|given| FOR_TRIALS.contains(&given.long.as_str()));
             let options: Vec<_> = for_trials.map(words::Given::canonical).collect();
             let (report, status) = commands::doctor::run(&common(command.json)?, hosts, &options)?;
-            print(report.as_bytes()).map(|_| status)
+            print_bytes(report.as_bytes()).map(|()| status)
         }
         Action::Probe => commands::doctor::probe::run(),
         Action::SetupCriu { folder } => commands::setup_criu::run(folder.as_deref()),
-        Action::Completions { shell } => print(&manual::completions(*shell)),
+        Action::Completions { shell } => print_bytes(&manual::completions(*shell)).map(|()| 0),
         Action::Manpages { folder } => manual::write_pages(folder).map(|()| 0),
-    }
-}
-
-fn print(text: &[u8]) -> Result<u8> {
-    ignore_closed_pipe(std::io::stdout().write_all(text)).map(|()| 0)
-}
-
-/// A reader such as `head` may leave early.
-fn ignore_closed_pipe(written: std::io::Result<()>) -> Result<()> {
-    match written {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        other => other.context("cannot write to stdout"),
     }
 }

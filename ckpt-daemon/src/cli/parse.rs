@@ -1,11 +1,12 @@
 //! From words, config file and variables to typed options, in that order of strength.
 
 use super::{
-    Variables, config_file,
+    config_file,
     grammar::{self, Cli},
     options::{NEED_CHECKPOINTS, SectionOptions},
     words::{self, Given, Origin, Section},
 };
+use crate::variables::Variables;
 use anyhow::{Result, anyhow, ensure};
 use clap::{
     Args, Command, FromArgMatches,

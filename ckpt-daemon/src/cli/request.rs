@@ -1,7 +1,7 @@
 //! From typed options to the launcher's [`Request`].
 
 use super::{
-    Variables, environment,
+    environment,
     grammar::Global,
     options::{HostOptions, JobOptions, LaunchOptions, RestartOptions, RunOptions},
     parse::ProgramOptions,
@@ -12,6 +12,7 @@ use crate::{
     hosts::{self, MAX_RANKS, place},
     job::{Expected, Host, Job, OutputOptions, Request, Start},
     settings::Settings,
+    variables::Variables,
 };
 use anyhow::{Context, Result, bail, ensure};
 use ckpt_link::message::{Program, World};

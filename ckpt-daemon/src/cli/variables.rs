@@ -1,31 +1,11 @@
-//! The launcher's environment, and the options that its variables stand for.
+//! The options that variables stand for.
 
 use super::words::{Given, Origin};
+use crate::variables::Variables;
 use clap::{Arg, Command};
-use std::{
-    ffi::{OsStr, OsString},
-    os::unix::ffi::OsStrExt,
-};
-
-/// A snapshot of the environment.
-#[derive(Clone, Debug, Default)]
-pub struct Variables(pub Vec<(OsString, OsString)>);
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
 
 impl Variables {
-    pub fn of_this_process() -> Self {
-        Self(std::env::vars_os().collect())
-    }
-
-    /// An empty variable counts as unset.
-    pub fn get(&self, name: &str) -> Option<&OsStr> {
-        self.0.iter().find(|(known, value)| known == name && !value.is_empty()).map(|(_, value)| value.as_os_str())
-    }
-
-    /// The first of `names` that is set, with its value.
-    pub fn first(&self, names: &[impl AsRef<str>]) -> Option<(String, &OsStr)> {
-        names.iter().find_map(|name| Some((name.as_ref().to_owned(), self.get(name.as_ref())?)))
-    }
-
     /// The options of `command` that are set by variables.
     pub(super) fn options(&self, command: &Command) -> Vec<Given> {
         let mut options = Vec::new();

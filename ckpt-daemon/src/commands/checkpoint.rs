@@ -1,7 +1,10 @@
 //! `ckpt checkpoint`.
 
 use super::Common;
-use crate::control::command::{self, Answer, Question};
+use crate::{
+    control::command::{self, Answer, Question},
+    stdout::print_json,
+};
 use anyhow::{Context, bail};
 use ckpt_storage::Store;
 
@@ -18,7 +21,7 @@ pub fn run(common: &Common, args: &Args) -> anyhow::Result<u8> {
         format!("no job is running on {}; name the job's prefix with --ckpoint-prefix", common.prefix)
     })?;
     match command::ask(&holder, Question::Checkpoint { stop: args.stop })? {
-        Answer::Complete { num, .. } if common.json => println!("{}", serde_json::json!({ "num": num })),
+        Answer::Complete { num, .. } if common.json => print_json(&serde_json::json!({ "num": num }))?,
         Answer::Complete { .. } if common.quiet => {}
         Answer::Complete { line, .. } => eprintln!("ckpt: {line}"),
         Answer::Failed(line) => bail!(line),

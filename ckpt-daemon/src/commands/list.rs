@@ -1,10 +1,10 @@
 //! `ckpt list`.
 
 use super::Common;
+use crate::stdout::{print, print_json};
 use bytesize::ByteSize;
 use ckpt_storage::{Error, Level, Manifest, Store};
 use serde::Serialize;
-use std::io::{self, Write};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Args {}
@@ -45,18 +45,6 @@ pub fn run(common: &Common, _: &Args) -> anyhow::Result<u8> {
         print(&table(&rows))?;
     }
     Ok(0)
-}
-
-/// Prints a line. A reader that has gone, such as `head`, is no error.
-pub(super) fn print(text: &str) -> io::Result<()> {
-    writeln!(io::stdout(), "{text}").or_else(|error| match error.kind() {
-        io::ErrorKind::BrokenPipe => Ok(()),
-        _ => Err(error),
-    })
-}
-
-pub(super) fn print_json(value: &impl Serialize) -> io::Result<()> {
-    print(&serde_json::to_string_pretty(value)?)
 }
 
 impl Row {

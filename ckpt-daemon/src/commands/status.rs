@@ -3,12 +3,12 @@
 use super::Common;
 use crate::{
     control::command::{self, Answer, Question, Status},
-    launcher::wording::{ranges, span},
+    stdout::print,
+    wording::{ranges, span},
 };
 use anyhow::bail;
 use ckpt_storage::Store;
 use serde_json::json;
-use std::io::Write;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Args {}
@@ -30,7 +30,7 @@ pub fn run(common: &Common, _: &Args) -> anyhow::Result<u8> {
             None => format!("No job is running on {}, and it holds no checkpoint.", common.prefix),
         },
     };
-    writeln!(std::io::stdout(), "{text}")?;
+    print(&text)?;
     Ok(0)
 }
 

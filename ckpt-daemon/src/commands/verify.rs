@@ -1,9 +1,7 @@
 //! `ckpt verify`.
 
-use super::{
-    Common,
-    list::{print, print_json},
-};
+use super::Common;
+use crate::stdout::{print, print_json};
 use ckpt_storage::{Damage, Error, Level, Store, Verifier};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;

@@ -67,13 +67,14 @@ impl Drop for Port {
     }
 }
 
-fn listen(number: u16) -> io::Result<TcpListener> {
+/// On all addresses, of both families where the host has IPv6.
+pub fn listen(number: u16) -> io::Result<TcpListener> {
     let bind = |address: SocketAddr| {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         if address.is_ipv6() {
             socket.set_only_v6(false)?;
         }
-        socket.set_reuse_address(true)?;
+        socket.set_reuse_address(number != 0)?;
         socket.bind(&address.into())?;
         socket.listen(i32::MAX)?;
         Ok(socket.into())

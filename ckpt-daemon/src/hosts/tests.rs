@@ -1,5 +1,5 @@
 use super::{place::Order, *};
-use crate::cli::Variables;
+use crate::variables::Variables;
 use proptest::{prelude::*, test_runner::RngSeed};
 
 /// The same cases on every run.

@@ -80,7 +80,7 @@ pub struct Crew {
     port: Option<Port>,
     nodes: BTreeMap<NodeId, Node>,
     starters: Vec<Starter>,
-    srun_hold: Option<SrunHold>,
+    srun_holds: Vec<SrunHold>,
     awaited: usize,
     heartbeat: Duration,
     /// For a proxy to call.
@@ -136,7 +136,7 @@ impl Crew {
             port: Some(port),
             nodes: places.iter().map(node).collect(),
             starters,
-            srun_hold: None,
+            srun_holds: Vec::new(),
             awaited: places.len(),
             heartbeat: settings.heartbeat(),
             patience,
@@ -149,8 +149,9 @@ impl Crew {
 
     /// Keeps srun, if that started the proxies, from passing a SIGTERM on as SIGKILL.
     pub fn shield_srun(&mut self) -> Result<()> {
-        let srun = self.starters.iter().find(|starter| starter.way == Way::Srun && !starter.ended);
-        self.srun_hold = srun.and_then(|srun| srun.running.as_ref()?.pid).map(shield::hold_srun).transpose()?;
+        let sruns = self.starters.iter().filter(|starter| starter.way == Way::Srun && !starter.ended);
+        self.srun_holds =
+            sruns.filter_map(|srun| srun.running.as_ref()?.pid).map(shield::hold_srun).collect::<Result<_>>()?;
         Ok(())
     }
 
@@ -309,7 +310,7 @@ impl Crew {
 
     /// With no link open: ends the starters that would wait for ever, and says whether all is over.
     fn is_gone(&mut self, now: Instant, waited: Duration) -> bool {
-        self.srun_hold = None;
+        self.srun_holds.clear();
         for starter in self.starters.iter_mut().filter(|starter| !starter.ended) {
             if waited >= self.heartbeat || starter.nodes.iter().any(|id| !matches!(self.nodes[id].link, Link::Closed)) {
                 starter.running = None;

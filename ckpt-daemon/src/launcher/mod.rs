@@ -6,12 +6,12 @@
 
 mod console;
 mod crew;
-mod hosts;
 mod link;
 mod opening;
 mod output;
 mod output_files;
 mod pattern;
+mod placement;
 mod prefix;
 mod record;
 mod recovery;
@@ -22,7 +22,6 @@ mod slurm;
 pub mod standby;
 mod starter;
 mod stdin;
-pub mod wording;
 mod worker;
 
 use crate::{
@@ -80,7 +79,7 @@ struct Launcher {
     /// `None` under `--no-ckpoint`, and in a dry run.
     prefix: Option<Prefix>,
     began: Instant,
-    allocation_end: Option<Instant>,
+    allocation: slurm::Allocation,
     wanted: Option<Wanted>,
     latest: Option<Latest>,
     /// When the job was last in the state that it would go back to.
@@ -116,7 +115,7 @@ pub fn launch(request: Request) -> Result<u8> {
         to_outside,
         prefix: None,
         began: Instant::now(),
-        allocation_end: None,
+        allocation: slurm::Allocation::default(),
         wanted: None,
         latest: None,
         saved_at: Instant::now(),
@@ -155,7 +154,7 @@ impl Launcher {
     /// The earlier of `--ckpoint-deadline` and the allocation's end.
     fn time_limit(&self) -> Option<Instant> {
         let left = self.request.deadline.map(|deadline| deadline.duration_since(SystemTime::now()).unwrap_or_default());
-        left.and_then(|left| Instant::now().checked_add(left)).into_iter().chain(self.allocation_end).min()
+        left.and_then(|left| Instant::now().checked_add(left)).into_iter().chain(self.allocation.end).min()
     }
 
     fn close(mut self, result: Result<u8>, runtime: &Runtime) -> Result<u8> {

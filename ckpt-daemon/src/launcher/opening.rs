@@ -2,7 +2,7 @@
 
 use super::{
     Launcher,
-    hosts::Hosts,
+    placement::Hosts,
     prefix::{self, Finished, Prefix},
     record::{Record, command_of, show_command},
 };

@@ -2,13 +2,16 @@
 
 use super::{
     Launcher,
-    hosts::Hosts,
     opening::{Opening, Plan},
+    placement::Hosts,
     record::Record,
     session::{End, Fault, FaultKind, Session},
-    shield, slurm, wording,
+    shield, slurm,
 };
-use crate::job::{EXIT_FAILED, EXIT_STOPPED};
+use crate::{
+    job::{EXIT_FAILED, EXIT_STOPPED},
+    wording,
+};
 use anyhow::{Context, Result, anyhow};
 use ckpt_restart::choose::Candidates;
 use serde_json::json;
@@ -47,7 +50,7 @@ impl Launcher {
             Opening::Restart(store, candidates, plan) => (*plan, Some((store, candidates))),
         };
         if let Some(job) = slurm::job_id().filter(|_| self.prefix.is_some()) {
-            tokio::spawn(slurm::watch_time_limit(job, self.to_outside.clone()));
+            self.allocation.watch(job, self.to_outside.clone());
             if plan.record.settings.on_term == Some(true)
                 && let Err(error) = shield::hold_batch_shell(self.to_outside.clone())
             {
@@ -90,6 +93,7 @@ impl Launcher {
     /// Settles the hosts and the place in stdin.
     fn place(&mut self, plan: &mut Plan, hosts: &mut Hosts) -> Result<()> {
         hosts.assign(&mut plan.record)?;
+        self.site.doubtful = hosts.doubtful();
         let Record { job, places, stdin: mark, .. } = &mut plan.record;
         match &plan.from {
             None => {

@@ -9,7 +9,11 @@ use crate::{
 use anyhow::{Context, Result, bail};
 use ckpt_link::message::NodeId;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    path::PathBuf,
+};
 
 pub struct Site {
     /// `ckpt` itself, which is at this path on every host.
@@ -17,6 +21,8 @@ pub struct Site {
     /// The limit that the user set, which ranks get; ours is raised.
     pub open_files: (u64, u64),
     pub verbosity: u8,
+    /// Hosts that get an srun each: it refuses a whole step for one dead node, and would not say which.
+    pub doubtful: BTreeSet<String>,
 }
 
 /// The hosts of one starter, each with its nodes.
@@ -33,7 +39,12 @@ impl Site {
         let open_files = getrlimit(Resource::RLIMIT_NOFILE)?;
         // Each host takes a socket, a pipe and a process descriptor.
         let _ = setrlimit(Resource::RLIMIT_NOFILE, open_files.1, open_files.1);
-        Ok(Self { program: std::env::current_exe().context("cannot find ckpt's own path")?, open_files, verbosity })
+        Ok(Self {
+            program: std::env::current_exe().context("cannot find ckpt's own path")?,
+            open_files,
+            verbosity,
+            doubtful: BTreeSet::new(),
+        })
     }
 
     pub fn route<'a>(&self, places: &'a BTreeMap<NodeId, Host>, settings: &Settings) -> Result<Route<'a>> {
@@ -67,7 +78,12 @@ impl Site {
             false => Way::Ssh,
         };
         let groups = match starter {
-            Starter::Slurm => vec![(Way::Srun, hosts)],
+            Starter::Slurm => {
+                let (apart, together): (Vec<_>, Vec<_>) =
+                    hosts.into_iter().partition(|(host, _)| self.doubtful.contains(&host.name));
+                let groups = apart.into_iter().map(|host| vec![host]).chain([together]);
+                groups.filter(|hosts| !hosts.is_empty()).map(|hosts| (Way::Srun, hosts)).collect()
+            }
             _ => hosts.into_iter().map(|(host, nodes)| (way(host), vec![(host, nodes)])).collect(),
         };
         Ok(Route { addresses, groups })

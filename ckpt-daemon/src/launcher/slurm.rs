@@ -5,18 +5,44 @@ use anyhow::{Context, Result, bail, ensure};
 use crossbeam_channel::Sender;
 use std::{
     process::Stdio,
+    sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
-use tokio::process::Command;
+use tokio::{process::Command, sync::Notify};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
+const LONGEST_GAP: Duration = Duration::from_secs(3);
 
 pub fn job_id() -> Option<String> {
     std::env::var("SLURM_JOB_ID").ok().filter(|id| id.parse::<u64>().is_ok())
 }
 
-/// Reports the allocation's end, and again from time to time, since an administrator can move it.
-pub async fn watch_time_limit(job: String, outside: Sender<Outside>) {
+/// When the allocation ends, as far as the launcher knows.
+#[derive(Default)]
+pub struct Allocation {
+    pub end: Option<Instant>,
+    last_awake: Option<Instant>,
+    ask_again: Arc<Notify>,
+}
+
+impl Allocation {
+    /// Has `outside` told of the end, and again from time to time, since an administrator can move it.
+    pub fn watch(&self, job: String, outside: Sender<Outside>) {
+        tokio::spawn(watch_time_limit(job, outside, self.ask_again.clone()));
+    }
+
+    /// Call it several times a second. Slurm gives back the time for which it has suspended a job,
+    /// so after a long gap the end is put off until Slurm has been asked.
+    pub fn allow_for_suspension(&mut self, now: Instant) {
+        let gap = self.last_awake.replace(now).map_or(Duration::ZERO, |last| now - last);
+        if gap > LONGEST_GAP {
+            self.end = self.end.map(|end| end + gap);
+            self.ask_again.notify_one();
+        }
+    }
+}
+
+async fn watch_time_limit(job: String, outside: Sender<Outside>, ask_again: Arc<Notify>) {
     let mut first = true;
     loop {
         let left = match show(&job).await.and_then(|shown| time_left(&shown)) {
@@ -32,16 +58,17 @@ pub async fn watch_time_limit(job: String, outside: Sender<Outside>) {
         };
         first = false;
         let pause = left.map_or(Duration::MAX, |left| left / 4).clamp(Duration::from_secs(5), Duration::from_secs(600));
-        tokio::time::sleep(pause).await;
+        let _ = tokio::time::timeout(pause, ask_again.notified()).await;
     }
 }
 
 /// Queues the job again, unless it was cancelled. Returns what became of it.
 pub async fn requeue(job: &str) -> Result<&'static str> {
-    match fate(&show(job).await?) {
+    let shown = show(job).await?;
+    match fate(&shown) {
         Fate::Cancelled => Ok("was cancelled, and is not requeued"),
         Fate::Requeued => Ok("has been requeued by Slurm"),
-        Fate::ToRequeue => scontrol(&["requeue", job]).await.map(|_| "is requeued"),
+        Fate::ToRequeue => scontrol(&["requeue", &own_name(job, &shown)]).await.map(|_| "is requeued"),
     }
 }
 
@@ -57,7 +84,14 @@ pub async fn requeue_if_without(job: &str, node: &str) -> Result<bool> {
     if nodes.lines().any(|name| name == node) {
         return Ok(true);
     }
-    scontrol(&["requeue", job]).await.map(|_| false)
+    scontrol(&["requeue", &own_name(job, &shown)]).await.map(|_| false)
+}
+
+/// The id of an array's last task would name all of its tasks.
+fn own_name(job: &str, shown: &str) -> String {
+    let ids = shown.split_whitespace().take_while(|word| !word.starts_with("JobName="));
+    let id = |name| ids.clone().find_map(|word| word.strip_prefix(name));
+    id("ArrayJobId=").zip(id("ArrayTaskId=")).map_or(job.into(), |(array, task)| format!("{array}_{task}"))
 }
 
 #[derive(Debug, PartialEq)]
@@ -114,4 +148,15 @@ async fn scontrol(args: &[&str]) -> Result<String> {
     let output = output.context("cannot run scontrol")?;
     ensure!(output.status.success(), "scontrol: {}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+#[test]
+fn a_suspension_puts_the_end_off_and_running_does_not() {
+    let (start, hour) = (Instant::now(), Duration::from_secs(3600));
+    let mut allocation = Allocation { end: Some(start + hour), ..Allocation::default() };
+    allocation.allow_for_suspension(start);
+    allocation.allow_for_suspension(start + Duration::from_secs(1));
+    assert_eq!(allocation.end, Some(start + hour));
+    allocation.allow_for_suspension(start + Duration::from_secs(1) + 3 * hour);
+    assert_eq!(allocation.end, Some(start + 4 * hour));
 }

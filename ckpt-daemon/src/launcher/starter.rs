@@ -32,6 +32,20 @@ use tokio::{
 const LINE_BYTES: u64 = 4096;
 /// A child of the starter's, such as an ssh connection master, may keep its stderr open.
 const LAST_WORDS: Duration = Duration::from_millis(100);
+/// srun takes these for options. They would give a proxy one task's share, or clash with ours.
+const NOT_FOR_SRUN: [&str; 11] = [
+    "SLURM_CPUS_PER_TASK",
+    "SRUN_CPUS_PER_TASK",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_TRES_PER_TASK",
+    "SLURM_TRES_BIND",
+    "SLURM_NTASKS_PER_GPU",
+    "SLURM_NTASKS_PER_TRES",
+    "SLURM_DISTRIBUTION",
+    "SLURM_EXACT",
+    "SLURM_LABELIO",
+    "SLURM_DEBUG",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
@@ -71,7 +85,7 @@ pub fn command(way: Way, hosts: &[&Host], program: &Path, settings: &Settings) -
             command.args(["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=all"]);
             // What a lost node means is for the launcher to decide.
             command.args(["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--quiet"]);
-            for inherited in ["SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_DISTRIBUTION", "SLURM_LABELIO"] {
+            for inherited in NOT_FOR_SRUN {
                 command.env_remove(inherited);
             }
             command.args(extra).arg(program);

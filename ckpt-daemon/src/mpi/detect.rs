@@ -1,10 +1,12 @@
 //! Tells a program's MPI library from its file, without running it.
 
-use super::variable;
-use ckpt_link::message::{Mpi, Program};
+use ckpt_link::{
+    message::{Mpi, Program},
+    search,
+};
 use elf::{ElfStream, endian::AnyEndian};
+use nix::unistd::{AccessFlags, access};
 use std::{
-    env,
     ffi::OsStr,
     fs::File,
     os::unix::ffi::OsStrExt,
@@ -41,9 +43,8 @@ pub fn library_of(program: &Program) -> Library {
 
 fn locate(program: &Program) -> Option<PathBuf> {
     let (name, wdir) = (program.argv.first()?, Path::new(&program.wdir));
-    let path = variable(program, "PATH").filter(|_| !name.as_bytes().contains(&b'/'));
-    let folders = path.into_iter().flat_map(env::split_paths).chain([PathBuf::new()]);
-    folders.map(|folder| wdir.join(folder).join(name)).find(|candidate| candidate.is_file())
+    let mut files = search::candidates(name, wdir, program.variable("PATH")).into_iter();
+    files.find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok())
 }
 
 fn list_libraries(path: &Path, program: &Program) -> Vec<u8> {
@@ -51,7 +52,7 @@ fn list_libraries(path: &Path, program: &Program) -> Vec<u8> {
     // Through a link, `$ORIGIN` would be the link's folder.
     loader.arg("--list").arg(path.canonicalize().unwrap_or_else(|_| path.into()));
     loader.current_dir(&program.wdir).env_clear().stdin(Stdio::null());
-    loader.envs(variable(program, "LD_LIBRARY_PATH").map(|folders| ("LD_LIBRARY_PATH", folders)));
+    loader.envs(program.variable("LD_LIBRARY_PATH").map(|folders| ("LD_LIBRARY_PATH", folders)));
     loader.output().map(|output| output.stdout).unwrap_or_default()
 }
 

@@ -56,14 +56,9 @@ pub fn prepare(job: &mut Job, iface: Option<&str>) -> Result<Vec<String>> {
     Ok(unused_rdma_notice(&idle_devices).into_iter().collect())
 }
 
-/// The value that the program's ranks will see, if the launcher gives one.
-fn variable<'a>(program: &'a Program, name: &str) -> Option<&'a OsStr> {
-    program.env.iter().rev().find(|(given, _)| given == name).map(|(_, value)| value.as_os_str())
-}
-
 /// Sets a variable unless the user has.
 fn suggest(program: &mut Program, name: &str, value: impl AsRef<OsStr>) {
-    if variable(program, name).is_none() {
+    if program.variable(name).is_none() {
         program.env.push((name.into(), value.as_ref().into()));
     }
 }

@@ -5,7 +5,7 @@ fn restricted(given: &[(&str, &str)], name: &str, cross_memory_attach: bool) -> 
     let env = given.iter().map(|&(name, value)| (name.into(), value.into())).collect();
     let mut program = Program { env, ..Program::default() };
     Transports { mpi: Mpi::Unknown, cross_memory_attach, xpmem: false }.restrict(&mut program)?;
-    Ok(variable(&program, name).unwrap().to_str().unwrap().into())
+    Ok(program.variable(name).unwrap().to_str().unwrap().into())
 }
 
 #[test]

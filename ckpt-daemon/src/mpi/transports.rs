@@ -1,6 +1,6 @@
 //! Keeps MPI libraries to shared memory within a node and TCP between nodes, through their variables.
 
-use super::{suggest, variable};
+use super::suggest;
 use anyhow::{Result, bail};
 use ckpt_link::{
     call::NETMOD_VARIABLE,
@@ -73,7 +73,7 @@ impl Transports {
             suggest(program, "UCX_NET_DEVICES", iface);
         }
         // Open MPI refuses to be given both lists.
-        if self.mpi != Mpi::Mpich && variable(program, "OMPI_MCA_btl_tcp_if_exclude").is_none() {
+        if self.mpi != Mpi::Mpich && program.variable("OMPI_MCA_btl_tcp_if_exclude").is_none() {
             suggest(program, "OMPI_MCA_btl_tcp_if_include", iface);
         }
     }
@@ -180,7 +180,7 @@ fn exclude(program: &mut Program, name: &str, unusable: &[&str]) -> Result<()> {
 
 /// An empty value counts as none.
 fn setting(program: &Program, name: &str) -> Option<String> {
-    variable(program, name).map(|value| value.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+    program.variable(name).map(|value| value.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
 }
 
 fn words(list: &str) -> impl Iterator<Item = &str> {

@@ -1,7 +1,10 @@
 //! Checking, before any rank starts, that this node's programs can.
 
 use anyhow::{Context, Result, bail};
-use ckpt_link::message::{NodeId, Program, World};
+use ckpt_link::{
+    message::{NodeId, Program, World},
+    search,
+};
 use nix::unistd::{AccessFlags, access};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -30,9 +33,8 @@ fn check_one(program: &Program) -> Result<()> {
     if name.as_os_str().as_bytes().contains(&b'/') {
         return runnable(&folder.join(name)).with_context(|| format!("cannot run {}", name.display()));
     }
-    let given = program.env.iter().rfind(|(variable, _)| variable == "PATH").map(|(_, path)| path.clone());
-    let path = given.or_else(|| std::env::var_os("PATH")).unwrap_or_else(|| "/bin:/usr/bin".into());
-    if !std::env::split_paths(&path).chain([".".into()]).any(|entry| runnable(&folder.join(entry).join(name)).is_ok()) {
+    let path = program.variable("PATH").map(Into::into).or_else(|| std::env::var_os("PATH"));
+    if !search::candidates(name.as_os_str(), folder, path.as_deref()).iter().any(|file| runnable(file).is_ok()) {
         bail!("cannot run {}: it is neither on PATH nor in {}", name.display(), folder.display());
     }
     Ok(())

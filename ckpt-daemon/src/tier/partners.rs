@@ -1,6 +1,6 @@
 //! The other hosts' disks. Each connection proves the job's secret.
 
-use crate::control::message::SetUp;
+use crate::control::{message::SetUp, port::listen};
 use anyhow::{Context, Result};
 use ckpt_lib::{
     network::Contact,
@@ -10,10 +10,9 @@ use ckpt_lib::{
 use ckpt_link::message::NodeId;
 use ckpt_storage::{Channel, ImageId, LocalTier, NodeImage, Store};
 use serde::{Deserialize, Serialize};
-use socket2::{Domain, Socket, Type};
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream},
+    net::{IpAddr, TcpListener, TcpStream},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -47,8 +46,7 @@ pub struct Partners {
 
 impl Partners {
     pub fn meet(local: &LocalTier, set_up: &SetUp, secret: &Secret, own: &Contact, peers: &dyn Peers) -> Result<Self> {
-        let listener = listen(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| listen(Ipv4Addr::UNSPECIFIED.into()));
-        let listener = listener.context("cannot listen for other hosts' copies of checkpoints")?;
+        let listener = listen(0).context("cannot listen for other hosts' copies of checkpoints")?;
         let port = listener.local_addr()?.port();
         let (served, required) = (local.clone(), secret.clone());
         thread::Builder::new().name("partners".into()).spawn(move || serve(&listener, &served, &required))?;
@@ -94,17 +92,6 @@ impl Partners {
         };
         Store::partner(&format!("{}:{}", other.contact.host(), self.folder), Box::new(dial))
     }
-}
-
-fn listen(any: IpAddr) -> io::Result<TcpListener> {
-    let address = SocketAddr::new(any, 0);
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    if any.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.bind(&address.into())?;
-    socket.listen(i32::MAX)?;
-    Ok(socket.into())
 }
 
 fn set_deadlines(stream: &TcpStream, deadline: Option<Duration>) -> io::Result<()> {

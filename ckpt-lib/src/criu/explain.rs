@@ -52,6 +52,9 @@ fn culprit(log: &str) -> Option<(i32, Option<i32>)> {
             found = found.map(|(pid, _)| (pid, Some(fd)));
         } else if line.contains("Dumping pages") || line.contains("Dumping core") {
             found = found.map(|(pid, _)| (pid, None));
+        } else if line.contains("Dumping file-locks") {
+            // What follows is about the job as a whole.
+            found = None;
         }
     }
     None
@@ -93,6 +96,7 @@ mod tests {
     #[test]
     fn the_first_real_error_names_its_process_and_descriptor() {
         assert_eq!(culprit(LOG), Some((1002, Some(7))));
+        assert_eq!(culprit(&LOG.replace("(00.5)", "(00.5) Dumping file-locks\n(00.5)")), None);
         assert!(first_errors(LOG, "").starts_with("CRIU says: Can't dump file 7 of that type"));
         assert_eq!(first_errors("bad loader\n", "it ended"), "it ended (bad loader)");
     }

@@ -220,7 +220,7 @@ impl<'a> Capture<'a> {
         self.image.put(&stream, 0, &[])?;
         let chunks: Vec<_> = held.bytes().chunks(CHUNK_BYTES).enumerate().collect();
         contents::in_parallel(&chunks, |&(index, bytes)| {
-            if contents::is_zero(bytes) {
+            if ckpt_storage::is_zero(bytes) {
                 Ok(())
             } else {
                 self.secure(&stream, (index * CHUNK_BYTES) as u64, bytes.to_vec())

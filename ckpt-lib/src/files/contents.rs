@@ -2,7 +2,7 @@
 
 use crate::{parallel, peers::Peers};
 use anyhow::{Result, ensure};
-use ckpt_storage::{CHUNK_BYTES, Extent, ImageReader};
+use ckpt_storage::{CHUNK_BYTES, Extent, ImageReader, is_zero};
 use nix::{
     errno::Errno,
     unistd::{Whence, lseek},
@@ -22,10 +22,6 @@ const CHUNK: u64 = CHUNK_BYTES as u64;
 /// Never waits, be it for a lease or because the path has just become a FIFO.
 pub fn open(path: &Path) -> std::io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
-}
-
-pub(super) fn is_zero(bytes: &[u8]) -> bool {
-    bytes.chunks(PAGE).all(|page| page == &[0; PAGE][..page.len()])
 }
 
 /// Does `work` for every item; on all cores, if there are enough to be worth the threads.

@@ -27,8 +27,8 @@ const LOCAL: [i64; 10] = [
 
 /// Tells running kernels apart. Containers on one host share it, as they may share disks.
 static KERNEL: LazyLock<u64> = LazyLock::new(|| {
-    let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().replace('-', "");
-    u128::from_str_radix(id.trim(), 16).unwrap_or_default() as u64
+    let id = crate::host::boot_id().unwrap_or_default().replace('-', "");
+    u128::from_str_radix(&id, 16).unwrap_or_default() as u64
 });
 
 /// Where a file or folder lives, as one node sees it.

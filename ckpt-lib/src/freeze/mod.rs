@@ -17,6 +17,7 @@ use interrupted::Sleepers;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 use stop::{Hold, Stopped};
@@ -58,6 +59,7 @@ struct ParkedThread {
     /// In the order of `user_regs_struct`.
     registers: [u64; REGISTER_COUNT],
     blocked_signals: u64,
+    rseq_area: Option<u64>,
 }
 
 impl Freezer {
@@ -134,7 +136,12 @@ impl Freezer {
             let blocked_signals = thread.blocked_signals()?;
             let left_vdso = interrupted::leave_vdso(thread, &vdso, patience);
             let registers = self.sleepers.mend(earlier, pid, thread)?;
-            parked.push(ParkedThread { tid: thread.0, registers: to_words(registers), blocked_signals });
+            parked.push(ParkedThread {
+                tid: thread.0,
+                registers: to_words(registers),
+                blocked_signals,
+                rseq_area: thread.rseq_area(),
+            });
             left_vdso.context("it does not get out of the vDSO")?;
             thread.block_signals(u64::MAX)?;
             thread.set_registers(calling(registers, spot, libc::SYS_pause))?;
@@ -152,6 +159,15 @@ impl Frozen {
     /// Every thread of every process.
     pub fn tids(&self) -> impl Iterator<Item = i32> {
         self.threads().map(|thread| thread.tid)
+    }
+
+    /// The bytes in which the kernel tells each thread its CPU (`struct rseq`), by address. It may write
+    /// them only when that changes, so a restart must not put the old values back.
+    pub fn cpu_id_fields(&self, pid: i32) -> Vec<Range<u64>> {
+        let threads = self.processes.iter().filter(|process| process.pid == pid).flat_map(|process| &process.threads);
+        let mut areas: Vec<u64> = threads.filter_map(|thread| thread.rseq_area).collect();
+        areas.sort_unstable();
+        areas.into_iter().flat_map(|area| [area..area + 8, area + 20..area + 28]).collect()
     }
 
     /// The rank that `pid` is, or descends from.

@@ -2,20 +2,19 @@
 //!
 //! Only to list and discard pages, CRIU spends about a seventh of a full dump's time, on one thread.
 //! So we list the pages of large areas ourselves and copy them while it works on the rest. The shim
-//! in CRIU reports an area as empty if [`FOLDER`] has a file for it. That takes `PAGEMAP_SCAN`
+//! in CRIU reports an area as empty if [`LARGE_AREAS`] has a file for it. That takes `PAGEMAP_SCAN`
 //! (Linux 6.7); without it, CRIU lists everything.
 
 use super::pages::Run;
 use crate::{criu, process};
 use anyhow::{Context, Result};
+use ckpt_link::paths::LARGE_AREAS;
 use nix::errno::Errno;
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-/// `resident/criu-shim` knows this path too.
-const FOLDER: &str = "/dev/shm/.ckpt-work/large";
 /// Above the usual size of a thread's stack.
 const LEAST_BYTES: u64 = 16 << 20;
 
@@ -56,12 +55,14 @@ pub struct Areas {
 impl Areas {
     /// Finds them, and hides them from CRIU's next dump.
     pub fn claim(pids: &[i32]) -> Result<Self> {
-        criu::empty_folder(Path::new(FOLDER))?;
+        criu::empty_folder(Path::new(LARGE_AREAS))?;
         let mut found = Self::default();
         for &pid in pids {
             let page_map = File::open(format!("/proc/{pid}/pagemap"))?;
-            for process::Mapping { range, writable, shared, name, .. } in process::mappings(pid)? {
+            for process::Mapping { range, writable, executable, shared, name, .. } in process::mappings(pid)? {
+                // CRIU borrows the start of an executable area for a moment, for code of its own.
                 if !writable
+                    || executable
                     || shared
                     || !(name.is_empty() || name == b"[heap]")
                     || range.end - range.start < LEAST_BYTES
@@ -73,7 +74,7 @@ impl Areas {
                     Err(Errno::ENOTTY) => return Ok(found),
                     used => used.with_context(|| format!("cannot list the pages of process {pid}"))?,
                 };
-                File::create(format!("{FOLDER}/{pid}-{:x}-{:x}", range.start, range.end))?;
+                File::create(format!("{LARGE_AREAS}/{pid}-{:x}-{:x}", range.start, range.end))?;
                 found.runs.extend(used.into_iter().map(|range| Run { pid, range, bulk: true }));
                 found.areas.push((pid, range));
             }

@@ -16,7 +16,7 @@ const ADDRESS: u32 = 1;
 const OLD_PAGE_COUNT: u32 = 2;
 const FLAGS: u32 = 4;
 const PAGE_COUNT: u32 = 5;
-/// CRIU's mark for pages that a restore does not need.
+/// CRIU's mark for anonymous pages. It lacks on locked ones, and on all if a stack pointer is at the edge of a page.
 const FLAG_LAZY: u64 = 1 << 1;
 const FLAG_PRESENT: u64 = 1 << 2;
 
@@ -58,16 +58,15 @@ pub fn discard_criu_copy(images: &Path, processes: usize) -> Result<()> {
 pub fn take_over(images: &Path, pids: &[i32]) -> Result<Vec<Run>> {
     let mut runs = Vec::new();
     for &pid in pids {
-        let writable: Vec<_> = process::mappings(pid)?
+        let anonymous: Vec<_> = process::mappings(pid)?
             .into_iter()
-            .filter(|mapping| mapping.writable)
+            .filter(|mapping| mapping.writable && !mapping.shared && mapping.inode == 0)
             .map(|mapping| mapping.range)
             .collect();
         Image::edit(&map_path(images, pid), |entries| {
             ensure!(!entries.is_empty(), "a page map has no head");
             for entry in entries.split_off(1) {
-                let (range, flags) = read_entry(&entry)?;
-                for (range, bulk) in split(range, if flags & FLAG_LAZY == 0 { &[] } else { &writable }) {
+                for (range, bulk) in split(read_entry(&entry)?, &anonymous) {
                     if !bulk {
                         entries.push(with_range(entry.clone(), &range));
                     }
@@ -94,11 +93,11 @@ fn numbered_path(images: &Path, id: u64) -> PathBuf {
     images.join(format!("pages-{id}.img"))
 }
 
-fn read_entry(entry: &Message) -> Result<(Range<u64>, u64)> {
+fn read_entry(entry: &Message) -> Result<Range<u64>> {
     let pages = entry.number(PAGE_COUNT).or(entry.number(OLD_PAGE_COUNT));
     match (entry.number(ADDRESS), pages, entry.number(FLAGS)) {
         (Some(start), Some(pages), Some(flags)) if flags & !FLAG_LAZY == FLAG_PRESENT => {
-            Ok((start..start + pages * PAGE_BYTES as u64, flags))
+            Ok(start..start + pages * PAGE_BYTES as u64)
         }
         _ => bail!("this CRIU writes page maps that ckpt does not understand"),
     }
@@ -112,7 +111,7 @@ fn with_range(mut entry: Message, range: &Range<u64>) -> Message {
 }
 
 /// Cuts `range` into the parts that are inside and outside `areas`, which are sorted and disjoint.
-fn split(range: Range<u64>, areas: &[Range<u64>]) -> Vec<(Range<u64>, bool)> {
+pub fn split(range: Range<u64>, areas: &[Range<u64>]) -> Vec<(Range<u64>, bool)> {
     let (mut parts, mut next) = (Vec::new(), range.start);
     let overlapping =
         areas[areas.partition_point(|area| area.end <= range.start)..].iter().take_while(|area| area.start < range.end);

@@ -49,11 +49,11 @@ impl Contact {
         let chosen = |interface: &Interface| iface == Some(&interface.name);
         let faces_launcher = |interface: &Interface| interface.ip == address.to_canonical();
         interfaces.sort_by_key(|interface| (!chosen(interface), !faces_launcher(interface), interface.ip.is_ipv6()));
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").context("cannot read the boot id")?;
+        let boot = crate::host::boot_id()?;
         let namespace = fs::metadata("/proc/self/ns/net").context("cannot identify the network namespace")?.ino();
         Ok(Self {
             name: nix::unistd::gethostname()?.to_string_lossy().into_owned(),
-            stack: format!("{} {namespace}", boot.trim()),
+            stack: format!("{boot} {namespace}"),
             certain: interfaces.first().is_some_and(|first| chosen(first) || faces_launcher(first)),
             interfaces,
             link_local,

@@ -4,6 +4,7 @@
 
 mod berth;
 mod contact;
+mod daemons;
 mod diag;
 mod directory;
 mod join;
@@ -133,12 +134,14 @@ impl Network {
         let (node, round) = self.node.as_ref().zip(self.round.as_mut()).context("the network has not been drained")?;
         round.drain_late(node, job, Stake::Round, peers)?;
         round.close(job)?;
-        let Sockets { bound, ends } = &round.sockets;
-        for end in ends.iter().filter(|end| matches!(end.saved.far, Far::Outside { .. })) {
-            peers.notice(format!(
-                "{} leads outside the job: it stays open now, but a restart closes it",
-                end.describe(job)
-            ));
+        let Sockets { bound, ends, to_daemons } = &round.sockets;
+        let by_tcp =
+            ends.iter().filter(|end| matches!(end.saved.far, Far::Outside { .. })).map(|end| end.describe(job));
+        let by_unix = to_daemons
+            .iter()
+            .map(|(holder, _)| format!("the Unix socket {} of {}", holder.fd, job.describe(holder.pid)));
+        for connection in by_tcp.chain(by_unix) {
+            peers.notice(format!("{connection} leads outside the job: it stays open now, but a restart closes it"));
         }
         Ok(Saved {
             home: node.layout.home().clone(),
@@ -147,9 +150,16 @@ impl Network {
         })
     }
 
+    /// After `drain`: the sockets that CRIU must be told of, for its `external` option.
+    pub fn externals(&self) -> Vec<String> {
+        let sockets = self.round.iter().flat_map(|round| &round.sockets.to_daemons);
+        sockets.map(|&(_, inode)| daemons::external_name(inode)).collect()
+    }
+
     /// At a restart, before CRIU restores from the folder `images`.
     pub fn edit_images(&self, images: &Path) -> Result<()> {
-        rebind::blank_sockets(images)
+        rebind::blank_sockets(images)?;
+        daemons::close_in_images(images)
     }
 
     /// Step 5, on all nodes at once: after a restore, after `close`, or after a round that failed

@@ -32,7 +32,7 @@ pub fn resume(node: &mut Node, round: Round, job: &dyn Processes, peers: &dyn Pe
     let mut outers = Rejoin { node, tag, ends: &mut sockets.ends, job, peers }.run(partners)?;
     let mut places = take_places(node, &mut sockets).context("cannot fill an accept queue again")?;
     let mut names = HashMap::new();
-    let Sockets { bound, ends } = &mut sockets;
+    let Sockets { bound, ends, .. } = &mut sockets;
     for (index, end) in ends.iter_mut().enumerate() {
         let real = match places.remove(&index) {
             Some(inner) => requeue(node, end, inner, outers.remove(&index)),

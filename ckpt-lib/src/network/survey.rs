@@ -78,11 +78,13 @@ impl End {
     }
 }
 
-/// The job's internet sockets on this node.
+/// The job's sockets on this node that CRIU cannot be left alone with.
 #[derive(Default)]
 pub struct Sockets {
     pub bound: Vec<(Bound, Socket)>,
     pub ends: Vec<End>,
+    /// Unix connections that lead outside the job, with their inodes.
+    pub to_daemons: Vec<(Holder, u64)>,
 }
 
 impl Sockets {
@@ -105,11 +107,11 @@ impl Sockets {
             Ok(())
         };
         let open = fs::read_dir("/proc/self/fd")?.count();
-        for (holder, _) in &sockets {
+        for &(holder, inode) in &sockets {
             if ensure_room(open + self.ends.len() + self.bound.len()).is_err() {
                 ensure_room(open + sockets.len())?;
             }
-            let added = job.borrow(*holder).and_then(|socket| self.add(*holder, socket.into(), table, wires));
+            let added = job.borrow(holder).and_then(|socket| self.add(holder, inode, socket.into(), table, wires));
             added.with_context(|| format!("cannot examine socket {} of {}", holder.fd, job.describe(holder.pid)))?;
         }
         // A relay takes two, and so does the pair of links with each host that we have yet to talk to.
@@ -123,7 +125,10 @@ impl Sockets {
         ensure_room(open + self.ends.len() + self.bound.len() + 2 * (relays + hosts.len()) + within_host.count() / 2)
     }
 
-    fn add(&mut self, holder: Holder, socket: Socket, table: &impl Table, wires: &Wires) -> Result<()> {
+    fn add(&mut self, holder: Holder, inode: u64, socket: Socket, table: &impl Table, wires: &Wires) -> Result<()> {
+        if super::daemons::leads_outside(&socket)? {
+            self.to_daemons.push((holder, inode));
+        }
         if !matches!(socket.domain()?, Domain::IPV4 | Domain::IPV6) {
             return Ok(());
         }

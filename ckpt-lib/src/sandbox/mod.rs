@@ -7,6 +7,7 @@ mod clock;
 mod identity;
 mod spawn;
 
+pub use ckpt_link::paths::JOB_ROOT_PID;
 pub use clock::{Clocks, TimeNamespace};
 pub use spawn::{Powers, Spawn, raise_open_file_limit};
 
@@ -17,9 +18,6 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::{prctl, signal::Signal, wait::waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 use std::fs;
-
-/// The job root's pid. Those below are for the threads that a proxy starts before it knows the job's.
-pub const JOB_ROOT_PID: i32 = 1000;
 
 const LAST_PID: &str = "/proc/sys/kernel/ns_last_pid";
 const NAMESPACE_REMEDY: &str = "ckpt needs unprivileged user namespaces. Ask the administrator to check \

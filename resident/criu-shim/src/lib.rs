@@ -6,10 +6,8 @@
 
 mod sigcont;
 
+use ckpt_link::paths::{JOB_ROOT_PID, LARGE_AREAS};
 use libc::{c_int, c_long, c_ulong, c_void, pid_t};
-
-/// The sandbox gives the job root this pid.
-const JOB_ROOT_PID: pid_t = 1000;
 
 /// The task that becomes the job root calls this before it forks the others.
 #[unsafe(no_mangle)]
@@ -47,7 +45,7 @@ pub unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_voi
 fn is_claimed(page_map: c_int, start: u64, end: u64) -> bool {
     let marker = || {
         let path = std::fs::read_link(format!("/proc/self/fd/{page_map}")).ok()?;
-        Some(format!("/dev/shm/.ckpt-work/large/{}-{start:x}-{end:x}", path.parent()?.file_name()?.display()))
+        Some(format!("{LARGE_AREAS}/{}-{start:x}-{end:x}", path.parent()?.file_name()?.display()))
     };
     end.saturating_sub(start) >= 1 << 21 && marker().is_some_and(|marker| std::path::Path::new(&marker).exists())
 }

@@ -9,6 +9,7 @@ pub mod call;
 pub mod frame;
 pub mod message;
 pub mod paths;
+pub mod search;
 pub mod written;
 
 /// The job root states this first; the proxy serves every version up to its own.

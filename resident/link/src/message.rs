@@ -186,6 +186,13 @@ pub struct Program {
     pub ranks: u32,
 }
 
+impl Program {
+    /// The value that its ranks will see, if the launcher gives one.
+    pub fn variable(&self, name: &str) -> Option<&std::ffi::OsStr> {
+        self.env.iter().rfind(|(given, _)| given == name).map(|(_, value)| value.as_os_str())
+    }
+}
+
 /// Where ranks were first placed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeLayout {

@@ -6,6 +6,8 @@ pub const SHM: &str = "/dev/shm";
 pub const SCRATCH: &str = "/dev/shm/.ckpt";
 /// A mount of its own, for CRIU's small images and logs. It is never saved.
 pub const WORK: &str = "/dev/shm/.ckpt-work";
+/// Has a file for each area of memory that CRIU is not to see. It is below [`WORK`].
+pub const LARGE_AREAS: &str = "/dev/shm/.ckpt-work/large";
 
 /// The job root's name in the scratch folder.
 pub const JOB_ROOT: &str = "ckpt-job-root";
@@ -16,6 +18,8 @@ pub const PROBE: &str = "libckpt_probe.so";
 /// The name, in the scratch folder, of the socket on which the job root takes calls from ranks.
 pub const CALLS: &str = "calls";
 
+/// The job root's pid. Those below are for the threads that a proxy starts before it knows the job's.
+pub const JOB_ROOT_PID: i32 = 1000;
 /// The job root reads the link from this pipe.
 pub const LINK_IN_FD: i32 = 3;
 /// The job root writes the link to this pipe.

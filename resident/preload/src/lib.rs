@@ -19,6 +19,7 @@ macro_rules! next {
 }
 
 mod api;
+mod errno;
 mod files;
 mod network;
 mod next;

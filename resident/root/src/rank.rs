@@ -10,6 +10,7 @@ use crate::{
 use ckpt_link::{
     message::{Exit, Launch, MpiStage, Program, Rank, Stream},
     paths::PMI_FD,
+    search,
 };
 use libc::{c_int, pid_t};
 use nix::{
@@ -22,7 +23,7 @@ use nix::{
     unistd::{AccessFlags, Pid, access, setsid},
 };
 use std::{
-    env, io,
+    io,
     os::{
         fd::{AsRawFd, RawFd},
         unix::{ffi::OsStrExt, net::UnixStream, process::CommandExt},
@@ -118,8 +119,7 @@ fn locate(name: &Path, wdir: &Path, environment: &Environment) -> PathBuf {
     if name.as_os_str().as_bytes().contains(&b'/') {
         return name.into();
     }
-    let folders = env::split_paths(environment.get("PATH").unwrap_or("/usr/bin:/bin".as_ref()));
-    let mut candidates = folders.chain([PathBuf::new()]).map(|folder| wdir.join(folder).join(name));
+    let mut candidates = search::candidates(name.as_os_str(), wdir, environment.get("PATH")).into_iter();
     candidates.find(|path| path.is_file() && access(path, AccessFlags::X_OK).is_ok()).unwrap_or_else(|| name.into())
 }
 

@@ -5,6 +5,7 @@ use ckpt_lib::{
     files::{DISPLACED, contents, look_at},
     peers::Peers,
 };
+use ckpt_storage::sync_folder;
 use nix::sys::stat::Mode;
 use std::{
     collections::BTreeSet,
@@ -110,7 +111,7 @@ impl<'a> Keeper<'a> {
                 let name = entry?.file_name();
                 self.copy_tree(&from.join(&name), &to.join(&name))?;
             }
-            File::open(to)?.sync_all()?;
+            sync_folder(to)?;
         } else if kind.is_file() {
             self.copy_file(from, 0, to)?;
         } else if kind.is_symlink() {
@@ -123,5 +124,5 @@ impl<'a> Keeper<'a> {
 }
 
 fn sync_folder_of(path: &Path) -> Result<()> {
-    Ok(File::open(path.parent().unwrap_or(path))?.sync_all()?)
+    Ok(sync_folder(path.parent().unwrap_or(path))?)
 }

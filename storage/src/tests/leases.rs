@@ -37,7 +37,9 @@ fn a_live_holder_is_found_and_keeps_others_out_until_it_lets_go() {
     store.check_shared(1).unwrap();
     assert!(matches!(new_store().1.check_shared(1), Err(Error::NotShared(_))));
 
+    let since = std::time::Instant::now();
     while store.holder().unwrap().is_none_or(|now| now.expires <= holder.expires) {
+        assert!(since.elapsed().as_secs() < 120, "the lease is not renewed");
         std::thread::sleep(std::time::Duration::from_millis(50));
     }
     drop(lease);

@@ -109,6 +109,35 @@ except ConnectionResetError: print('reset')";
 }
 
 #[test]
+fn a_unix_connection_to_a_daemon_is_left_alone_named_and_closed_by_a_restart() {
+    let cluster = Cluster::new(0);
+    let echo = "import socket
+listener = socket.create_server('daemon', family=socket.AF_UNIX)
+print('listening', flush=True)
+client = listener.accept()[0]
+while data := client.recv(99): client.send(data)";
+    let mut daemon = cluster.command("python3 -c").arg(echo).start();
+    daemon.wait_for_stdout("listening");
+    let client = "import os, select, socket, time
+daemon, unaccepted, watch = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX), select.epoll()
+daemon.connect('daemon'); unaccepted.connect('daemon'); watch.register(daemon, select.EPOLLIN)
+daemon.send(b'one'); watch.poll()
+print('connected', flush=True)
+while os.readlink('gate') == '0': time.sleep(0.02)
+print(daemon.recv(99))
+try: daemon.send(b'two'); watch.poll(); print(daemon.recv(99))
+except BrokenPipeError: watch.poll(); print('closed', daemon.recv(99), unaccepted.recv(99))";
+    cluster.hold_at(0);
+    let mut job = cluster.command("ckpt run python3 -c").arg(client).start();
+    job.wait_for_stdout("connected");
+    job.checkpoint();
+    cluster.release();
+    job.wait().assert_success().assert_stdout("b'one'\nb'two'\n").assert_stderr("the Unix socket 3 of rank 0");
+    daemon.wait().assert_success();
+    assert_eq!(cluster.run("restart").assert_success().stdout, "b'one'\nclosed b'' b''\n");
+}
+
+#[test]
 fn hosts_that_cannot_reach_each_other_are_refused_before_any_rank_starts() {
     let cluster = Cluster::new(2);
     let other = cluster.host("node1");

@@ -3,7 +3,7 @@
 //! `CKPT_TORTURE_CHECKPOINTS`, `CKPT_TORTURE_RESTARTS` and `CKPT_TORTURE_SEED` set the run.
 
 use crate::Stack;
-use ckpt_tests::{Cluster, ClusterOptions, Job, Mpi, Signal, Steps, require, wait_until};
+use ckpt_tests::{Cluster, ClusterOptions, Job, Mpi, Signal, Steps, require, setting, wait_until};
 use fastrand::Rng;
 use std::{fs, thread, time::Duration};
 
@@ -123,9 +123,4 @@ fn no_wrong_answer_and_no_hang() {
         torture.episode(stack);
         println!("seed {seed}: {} checkpoints and {} restarts so far", torture.checkpoints, torture.restarts);
     }
-}
-
-/// A number from the environment.
-fn setting<T: std::str::FromStr>(name: &str, default: T) -> T {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
 }

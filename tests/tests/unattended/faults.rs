@@ -1,7 +1,7 @@
 //! Faults at seeded random moments. `CKPT_TEST_FAULTS` sets their number and `CKPT_TEST_SEED` the seed.
 
 use crate::App;
-use ckpt_tests::{Cluster, HostOptions, Mpi, Signal, Slurm, require, wait_until};
+use ckpt_tests::{Cluster, HostOptions, Mpi, Signal, Slurm, require, setting, wait_until};
 use std::{collections::BTreeMap, thread, time::Duration};
 
 /// Rounds follow each other closely, so that many faults land inside one.
@@ -14,10 +14,6 @@ enum Fault {
     CutOff,
     /// Cut off and killed, so that nothing is heard of its end.
     PowerCut,
-}
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
 }
 
 struct Torment<'a> {

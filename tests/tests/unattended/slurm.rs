@@ -131,3 +131,38 @@ fn open_mpi_jobs_of_an_array_keep_apart_and_outlive_a_preemption_that_cancels() 
         assert!(cluster.path(format!("checkpoints-{task}/manifests")).exists());
     }
 }
+
+#[test]
+fn the_last_task_of_an_array_is_requeued_alone_and_ranks_see_their_share_of_cpus() {
+    let cluster = Cluster::new(3);
+    let slurm = Slurm::start(&cluster);
+    let run = "ckpt run --resume --requeue sh -c 'echo cpus $SLURM_CPUS_PER_TASK; exec sleep 1000'";
+    cluster.script("job.sh", &format!("#!/bin/sh\nexport SLURM_EXACT=1 SLURM_DEBUG=1\n{run}\n"));
+    let last = slurm.submit("--array=1-2 --cpus-per-task=2 --requeue --output=slurm-%j.out job.sh");
+    let first = last + 1;
+    [first, last].into_iter().for_each(|job| slurm.wait_for_output(job, "cpus 2"));
+    slurm.ask(&format!("scancel --batch --signal=TERM {last}_2"));
+    wait_for_restarts(&slurm, last, 1);
+    assert_eq!((slurm.field(first, "JobState"), slurm.field(first, "Restarts")), ("RUNNING".into(), "0".into()));
+}
+
+#[test]
+fn nodes_that_slurm_takes_away_one_after_another_cost_one_restart_each() {
+    require!(Mpi::Mpich5);
+    let cluster = Cluster::new(3);
+    let slurm = Slurm::start(&cluster);
+    let app = App::new(&cluster, 4);
+    cluster.script("job.sh", "#!/bin/sh\nckpt run -n 4 --max-restarts 2 ./app\necho status $?\n");
+    cluster.hold_at(1);
+    let job = slurm.submit("--nodes 3 --ntasks-per-node 2 --no-kill job.sh");
+    for (count, node) in [(1, "node2"), (2, "node3")] {
+        app.run_to(count as u64);
+        cluster.run("ckpt checkpoint").assert_success();
+        cluster.host(node).kill();
+        slurm.ask(&format!("scontrol update NodeName={node} State=DOWN Reason=test"));
+        wait_for_restarts(&slurm, job, count);
+    }
+    cluster.release();
+    slurm.wait_for_output(job, "status 0");
+    app.assert_right();
+}

@@ -95,7 +95,7 @@ fn examine(scratch: &Scratch, hosts: &[Host], options: &[OsString]) -> Result<Ve
 }
 
 fn random_name() -> Result<String> {
-    getrandom::u64().map(|number| format!("{number:016x}")).map_err(|error| anyhow::anyhow!("no random bytes: {error}"))
+    Ok(hex::encode(ckpt_lib::secret::random::<8>()?))
 }
 
 fn space(free_bytes: u64, memory_bytes: u64) -> Finding {

@@ -68,7 +68,7 @@ impl Session<'_> {
                 return Ok(vec![(None, "the wait was interrupted".into())]);
             }
             if tally.is_stalled(now) {
-                let hosts = crate::launcher::wording::hosts(tally.owing().map(|node| self.crew.host(node)));
+                let hosts = crate::wording::hosts(tally.owing().map(|node| self.crew.host(node)));
                 return Ok(vec![(
                     None,
                     format!("{hosts} made no progress for {}", humantime::format_duration(patience)),

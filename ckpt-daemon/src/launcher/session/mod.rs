@@ -14,12 +14,12 @@ use super::{
     opening::Plan,
     output_files::Lengths,
     record::Record,
-    wording,
 };
 use crate::{
     control::message::{ToLauncher, ToProxy},
     job::EXIT_FAILED,
     round::{Cause, Input},
+    wording,
 };
 use anyhow::Result;
 use ckpt_link::message::{Down, NodeId, Up};

@@ -8,9 +8,9 @@ use crate::{
         pattern::Origin,
         prefix::Finished,
         record::{self, status_of},
-        wording,
     },
     round::Input,
+    wording,
 };
 use anyhow::Result;
 use ckpt_link::message::{Down, Exit, HubReply, MpiStage, NodeId, Rank, Up};

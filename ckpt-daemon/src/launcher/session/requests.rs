@@ -7,8 +7,9 @@ use crate::{
         command::{Answer, Asker, NodeStatus, Question, Status},
     },
     job::EXIT_FAILED,
-    launcher::{Outside, Stop, is_broken_pipe, record, wording},
+    launcher::{Outside, Stop, is_broken_pipe, record},
     round::schedule,
+    wording,
 };
 use anyhow::Result;
 use ckpt_link::message::{Down, NodeId};
@@ -51,7 +52,7 @@ impl Session<'_> {
                 return self.end_ranks(End::Exit(128 + Signal::SIGPIPE as u8));
             }
             Outside::OutputFailed(error) => self.launcher.lose_output(&error),
-            Outside::TimeLimit(Ok(end)) => self.launcher.allocation_end = end,
+            Outside::TimeLimit(Ok(end)) => self.launcher.allocation.end = end,
             Outside::TimeLimit(Err(_)) if self.launcher.request.deadline.is_some() => {}
             Outside::TimeLimit(Err(error)) => self.launcher.console.warn(format!(
                 "cannot find out when the Slurm allocation ends ({error:#}); to be stopped in time, give --ckpoint-deadline"
@@ -120,6 +121,7 @@ impl Session<'_> {
     }
 
     pub(super) fn check_limits(&mut self, now: Instant) -> Result<()> {
+        self.launcher.allocation.allow_for_suspension(now);
         if self.last_round().is_some_and(|due| due <= now) && !std::mem::replace(&mut self.rounds.limit_seen, true) {
             self.stop(Stop::TimeLimit);
         }

@@ -4,8 +4,9 @@ use super::{End, Fault, FaultKind, Session};
 use crate::{
     control::message::{FailureKind, Outcome, SetUp, Step, ToProxy},
     job::{EXIT_FAILED, Start},
-    launcher::{Latest, output_files, record, slurm, wording},
+    launcher::{Latest, output_files, record, slurm},
     round::{Cause, Input, tally::Tally},
+    wording,
 };
 use anyhow::{Context, Result};
 use ckpt_link::message::NodeId;

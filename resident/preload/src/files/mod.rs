@@ -6,6 +6,7 @@
 mod log;
 mod resolve;
 
+use crate::errno::keeping_errno;
 use ckpt_link::written::Change;
 use libc::{AT_FDCWD, FILE, c_char, c_int, c_uint, mode_t, off_t};
 use resolve::{Found, Needs, Target};
@@ -82,14 +83,6 @@ temporary! {
 }
 
 const EMPTYING: c_int = libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC;
-
-fn keeping_errno(work: impl FnOnce()) {
-    // SAFETY: the C library always has a place for this thread's errno.
-    let (place, saved) = unsafe { (libc::__errno_location(), *libc::__errno_location()) };
-    work();
-    // SAFETY: as above.
-    unsafe { *place = saved };
-}
 
 /// What `fopen` will pass to `open`.
 fn stream_flags(mode: Text) -> c_int {

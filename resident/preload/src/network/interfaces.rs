@@ -3,7 +3,8 @@
 //! After a move they report the known addresses, on the new host's interfaces. An address that
 //! stands for no known one is left out, since it might mean another node to the rest of the job.
 
-use super::{Links, Raw, fail};
+use super::{Links, Raw};
+use crate::errno::fail;
 use ckpt_link::addresses::{Key, Table};
 use libc::{FILE, c_char, c_int, c_ulong, c_void, ifaddrs, ifconf, ifreq, sockaddr, sockaddr_in, sockaddr_in6};
 use std::{

@@ -6,6 +6,7 @@
 mod interfaces;
 mod sockets;
 
+use crate::errno::keeping_errno;
 use ckpt_link::addresses::{Key, TABLE, Table, canonical, for_family};
 use libc::{c_int, sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t};
 use std::{
@@ -134,21 +135,4 @@ impl Raw {
         }
         self
     }
-}
-
-fn errno() -> c_int {
-    std::io::Error::last_os_error().raw_os_error().unwrap_or_default()
-}
-
-/// Sets `errno`, and gives what a failed call returns.
-fn fail(error: c_int) -> c_int {
-    // SAFETY: the C library gives each thread a valid place for it.
-    unsafe { *libc::__errno_location() = error };
-    -1
-}
-
-fn keeping_errno<T>(action: impl FnOnce() -> T) -> T {
-    let (before, result) = (errno(), action());
-    fail(before);
-    result
 }

@@ -1,6 +1,7 @@
 //! The calls that take or give a socket's address.
 
-use super::{Links, Raw, errno, fail, keeping_errno};
+use super::{Links, Raw};
+use crate::errno::{errno, fail, keeping_errno};
 use ckpt_link::addresses::{Key, PortClass, Protocol, Table};
 use libc::{c_int, sockaddr, socklen_t};
 use std::net::SocketAddr;

@@ -104,7 +104,11 @@ impl<'a> Trial<'a> {
         time(self.cluster.command("./stop").into_command());
         job.wait();
         ckpt_tests::wait_until("the job to end", || self.cluster.processes().is_empty());
-        Figures { first_bytes, restart: self.cold_start("images", &format!("{criu} restore {CRIU_OPTIONS}")).0, ..figures }
+        Figures {
+            first_bytes,
+            restart: self.cold_start("images", &format!("{criu} restore {CRIU_OPTIONS}")).0,
+            ..figures
+        }
     }
 
     /// Waits until all memory has been rewritten, and takes a checkpoint with `command`.

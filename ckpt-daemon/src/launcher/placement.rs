@@ -16,6 +16,8 @@ pub struct Hosts {
     benched: VecDeque<Host>,
     /// A benched host that is being tried again.
     on_trial: Option<String>,
+    /// After a failure, the hosts that ran a proxy to the last.
+    survivors: Option<HashSet<String>>,
 }
 
 impl Hosts {
@@ -46,6 +48,12 @@ impl Hosts {
         Ok(())
     }
 
+    /// The hosts in use that may well be dead: spares, and those that were lost before.
+    pub fn doubtful(&self) -> BTreeSet<String> {
+        let Some(survivors) = &self.survivors else { return BTreeSet::new() };
+        self.places.values().map(|host| &host.name).filter(|name| !survivors.contains(*name)).cloned().collect()
+    }
+
     /// True if `lost` is just the host on trial, which then is no new failure.
     pub fn is_failed_trial(&self, lost: &BTreeSet<String>) -> bool {
         lost.len() == 1 && lost.first() == self.on_trial.as_ref()
@@ -56,6 +64,7 @@ impl Hosts {
     pub fn lose(&mut self, lost: &BTreeSet<String>, may_try_again: bool) {
         self.on_trial = None;
         self.places.retain(|_, host| !lost.contains(&host.name));
+        self.survivors = Some(self.places.values().map(|host| host.name.clone()).collect());
         self.usable.append(&mut self.spares);
         let busy: HashSet<&str> = self.places.values().map(|host| host.name.as_str()).collect();
         let (gone, usable): (Vec<_>, Vec<_>) = self.usable.drain(..).partition(|host| lost.contains(&host.name));
