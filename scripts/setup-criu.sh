@@ -41,7 +41,7 @@ declare -ra private_apt=(
     apt-get -qq
     -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
     -o "Dir::State::Lists=$work/lists" -o "Dir::State::status=$work/status" -o "Dir::Cache=$work/cache"
-    -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)"
+    -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un 2>/dev/null)"
 )
 "${private_apt[@]}" update >&2
 "${private_apt[@]}" install --yes --download-only --no-install-recommends criu >&2

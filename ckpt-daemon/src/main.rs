@@ -1,5 +1,6 @@
 //! The `ckpt` binary.
 
+mod bar;
 mod binding;
 mod cli;
 mod commands;

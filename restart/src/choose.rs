@@ -18,7 +18,9 @@ impl Candidates {
     pub fn new(store: &Store, num: Option<u64>) -> Result<Self> {
         let (numbers, prefix) = (store.numbers()?, store.location());
         let (Some(oldest), Some(newest)) = (numbers.first(), numbers.last()) else {
-            bail!("{prefix} holds no checkpoint; no rank was started. Name another prefix with --ckpoint-prefix");
+            bail!(
+                "{prefix} holds no checkpoint; no rank was started. Start the job with `ckpt run`, or name another prefix with --ckpoint-prefix"
+            );
         };
         if let Some(num) = num.filter(|num| !numbers.contains(num)) {
             bail!(

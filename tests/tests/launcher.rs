@@ -224,7 +224,7 @@ fn a_long_restart_shows_a_bar_on_a_terminal() {
     job.wait_for_stdout("ready");
     cluster.run("ckpt checkpoint --stop").assert_success();
     let (mut job, _keyboard, screen) = on_a_terminal(&cluster, "NO_COLOR=1 restart --launcher-exec ./slow-ssh");
-    wait_until("the bar", || screen().contains("ckpt: the restart from 0 ["));
+    wait_until("the bar", || screen().contains("restart from 0 ["));
     cluster.write("go", "");
     job.wait().assert_success();
     wait_until("the last line", || screen().contains("restarted from checkpoint 0"));

@@ -68,7 +68,10 @@ fn status_and_the_event_log_follow_the_job_and_its_prefix_is_its_own() {
     let events: Vec<Value> =
         log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["event"].take()).collect();
     assert_eq!(events, ["launch", "checkpoint", "checkpoint", "end"]);
-    assert_eq!(cluster.run("ckpt status --json").json(), json!({ "running": false, "last_checkpoint": 1 }));
+    assert_eq!(
+        cluster.run("ckpt status --json").json(),
+        json!({ "running": false, "last_checkpoint": 1, "finished_status": null })
+    );
     cluster.run("ckpt checkpoint").assert_code(125).assert_stderr("no job is running");
     cluster.run("ckpt run true").assert_code(125).assert_stderr("`ckpt restart` or `ckpt run --resume`");
 }
@@ -136,4 +139,27 @@ fn a_disk_that_fills_up_is_warned_of_before_checkpoints_are_skipped() {
     assert!(skipped.contains("skipped for lack of disk space") && skipped.contains("the job goes on"), "{skipped}");
     cluster.release();
     job.wait().assert_checksum(&app.checksum(1));
+}
+
+#[test]
+fn a_finished_job_is_called_so_and_an_interrupted_one_says_what_is_saved() {
+    let cluster = Cluster::new(0);
+    let run = "ckpt run sh -c 'echo up; until [ -e done ]; do sleep 0.05; done'";
+    let mut job = cluster.start(run);
+    job.wait_for_stdout("up");
+    job.signal(Signal::SIGINT);
+    job.wait().assert_stderr("no checkpoint was taken");
+    cluster.run("restart").assert_code(125).assert_stderr("Start the job with `ckpt run`");
+
+    let mut job = cluster.start(run);
+    job.wait_for_stdout("up");
+    job.checkpoint();
+    job.signal(Signal::SIGINT);
+    job.wait().assert_stderr("`ckpt restart` goes back to checkpoint 0");
+    cluster.write("done", "");
+    assert!(!cluster.run("restart").assert_success().stderr.contains("finished"));
+
+    assert_eq!(cluster.run("ckpt status --json").json()["finished_status"], 0);
+    cluster.run(run).assert_code(125).assert_stderr("a job that has finished").assert_stderr("To start afresh");
+    cluster.run("restart --dry-run").assert_success().assert_stderr("has finished once");
 }

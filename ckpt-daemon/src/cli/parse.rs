@@ -7,7 +7,7 @@ use super::{
     words::{self, Given, Origin, Section},
 };
 use crate::variables::Variables;
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::{
     Args, Command, FromArgMatches,
     error::{ContextKind, ErrorKind},
@@ -53,8 +53,12 @@ pub fn parse(mut words: VecDeque<OsString>, variables: &Variables) -> Result<Par
     }
 
     let top = grammar::command();
-    let mut options = words::take_options(&top, &mut words, &Origin::CommandLine)?;
+    let of_run = |run: &Command| words::take_options(run, &mut words.clone(), &Origin::CommandLine).is_ok();
+    let meant_run = top.find_subcommand("run").is_some_and(of_run);
+    let mut options = words::take_options(&top, &mut words, &Origin::CommandLine)
+        .map_err(|error| if meant_run { anyhow!("a job's options go after `ckpt run`") } else { error })?;
     let name = words.pop_front();
+    ensure!(name.as_ref().is_none_or(|name| name != "stop"), "to save and stop a job, use `ckpt checkpoint --stop`");
     let Some(command) = name.as_ref().filter(|&name| name != "help").and_then(|name| top.find_subcommand(name)) else {
         let rest = name.into_iter().chain(words);
         return Ok(Parsed { cli: typed(top, None, &options, rest)?, given: options, programs: Vec::new(), as_mpiexec });
@@ -66,6 +70,11 @@ pub fn parse(mut words: VecDeque<OsString>, variables: &Variables) -> Result<Par
         (options, programs) = gather_run(command, options, sections, variables)?;
     } else {
         options.extend(words::take_options(command, &mut words, &Origin::CommandLine)?);
+        if let Some(num) = words.front().and_then(|word| word.to_str()?.parse::<u64>().ok())
+            && matches!(command.get_name(), "restart" | "verify")
+        {
+            bail!("to name a checkpoint, use --ckpoint-num {num}");
+        }
     }
     let mut from_variables = variables.options(command);
     if has(&options, "no-ckpoint") {

@@ -224,6 +224,9 @@ fn mistakes_get_one_line_with_the_cause() {
     for (line, cause) in [
         ("mpiexec -hostfiel h app", "no option -hostfiel; the nearest is -hostfile"),
         ("mpirun --output-filename o app", "no option --output-filename; the nearest is --outfile"),
+        ("ckpt -n 2 app", "go after `ckpt run`"),
+        ("ckpt stop", "`ckpt checkpoint --stop`"),
+        ("restart 2", "--ckpoint-num 2"),
         ("ckpt run --interval 5 app", "the nearest is --ckpoint-interval"),
         ("restart -genv A B", "`ckpt restart` has no option -genv"),
         ("mpiexec -genv A", "-genv needs a value"),

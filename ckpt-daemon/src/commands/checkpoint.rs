@@ -20,7 +20,10 @@ pub fn run(common: &Common, args: &Args) -> anyhow::Result<u8> {
     let holder = Store::open(&common.prefix, common.trust_owner)?.holder()?.with_context(|| {
         format!("no job is running on {}; name the job's prefix with --ckpoint-prefix", common.prefix)
     })?;
-    match command::ask(&holder, Question::Checkpoint { stop: args.stop })? {
+    let waiting = (!common.quiet).then(|| crate::bar::waiting("taking a checkpoint"));
+    let answer = command::ask(&holder, Question::Checkpoint { stop: args.stop });
+    waiting.inspect(|spinner| spinner.finish_and_clear());
+    match answer? {
         Answer::Complete { num, .. } if common.json => print_json(&serde_json::json!({ "num": num }))?,
         Answer::Complete { .. } if common.quiet => {}
         Answer::Complete { line, .. } => eprintln!("ckpt: {line}"),

@@ -10,5 +10,9 @@ const SCRIPT: &str = include_str!("../../../scripts/setup-criu.sh");
 pub fn run(folder: Option<&Path>) -> Result<u8> {
     let folder = folder.map(std::path::absolute).transpose().context("cannot find the folder for CRIU")?;
     let status = Command::new("bash").args(["-c", SCRIPT, "setup-criu"]).args(folder).status();
-    Ok(if status.context("cannot run bash, which setup-criu needs")?.success() { 0 } else { EXIT_FAILED })
+    if !status.context("cannot run bash, which setup-criu needs")?.success() {
+        return Ok(EXIT_FAILED);
+    }
+    tracing::info!("CRIU is installed; `ckpt doctor` tries it");
+    Ok(0)
 }

@@ -3,6 +3,7 @@
 use super::Common;
 use crate::{
     control::command::{self, Answer, Question, Status},
+    launcher::Finished,
     stdout::print,
     wording::{ranges, span},
 };
@@ -24,14 +25,20 @@ pub fn run(common: &Common, _: &Args) -> anyhow::Result<u8> {
         }
         Some(Answer::Status(status)) => table(&status),
         Some(other) => bail!("the launcher's answer makes no sense: {other:?}"),
-        None => match store.numbers()?.pop() {
-            newest if common.json => format!("{:#}", json!({ "running": false, "last_checkpoint": newest })),
-            Some(newest) => format!("No job is running on {}. Its newest checkpoint is {newest}.", common.prefix),
-            None => format!("No job is running on {}, and it holds no checkpoint.", common.prefix),
-        },
+        None => idle(&store, common.json)?,
     };
     print(&text)?;
     Ok(0)
+}
+
+fn idle(store: &Store, as_json: bool) -> anyhow::Result<String> {
+    let (newest, status) = (store.numbers()?.pop(), Finished::read(store)?.map(|finished| finished.status));
+    if as_json {
+        return Ok(format!("{:#}", json!({ "running": false, "last_checkpoint": newest, "finished_status": status })));
+    }
+    let finished = status.map_or(String::new(), |status| format!(": it has finished, with status {status}"));
+    let saved = newest.map_or("There is no checkpoint".into(), |num| format!("Its newest checkpoint is {num}"));
+    Ok(format!("No job is running on {}{finished}. {saved}.", store.location()))
 }
 
 fn table(status: &Status) -> String {

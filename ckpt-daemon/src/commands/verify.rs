@@ -3,7 +3,7 @@
 use super::Common;
 use crate::stdout::{print, print_json};
 use ckpt_storage::{Damage, Error, Level, Store, Verifier};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use serde::Serialize;
 
 /// The exit status when a checkpoint is not whole.
@@ -67,11 +67,8 @@ fn judge(store: &Store, verifier: &Verifier, num: u64, quiet: bool) -> ckpt_stor
         let state = if store.holder()?.is_some() { State::Draining } else { State::Undrained };
         return Ok(Verdict { num, state, damage: Vec::new() });
     }
-    // The bar draws itself only on a terminal.
-    let bar = if quiet { ProgressBar::hidden() } else { ProgressBar::new(manifest.map_or(0, |it| it.memory_bytes)) };
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
-    bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-    bar.set_message(format!("checkpoint {num}"));
+    let total = manifest.map_or(0, |manifest| manifest.memory_bytes);
+    let bar = if quiet { ProgressBar::hidden() } else { crate::bar::bytes(format!("checkpoint {num}"), total) };
     let damage = verifier.verify(num, &|bytes| bar.inc(bytes));
     bar.finish_and_clear();
     damage.map(|damage| Verdict { num, state: if damage.is_empty() { State::Whole } else { State::Damaged }, damage })

@@ -2,7 +2,7 @@
 
 use super::worker::Worker;
 use bytesize::ByteSize;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, PollTimeout, poll},
@@ -103,9 +103,11 @@ impl Progress {
             return self.console.say(format!("still at {task}: {doing}, {} of {}", ByteSize(bytes), ByteSize(total)));
         }
         self.console.stderr.run(move |screen| {
-            let bar = screen.bar.get_or_insert_with(|| ProgressBar::new(total).with_style(style()).with_prefix(task));
-            bar.set_length(total);
-            bar.set_position(bytes);
+            let bar = screen.bar.get_or_insert_with(|| crate::bar::bytes(task, total));
+            bar.update(|state| {
+                state.set_len(total);
+                state.set_pos(bytes);
+            });
             bar.set_message(doing);
         });
     }
@@ -115,11 +117,4 @@ impl Drop for Progress {
     fn drop(&mut self) {
         self.console.stderr.run(|screen| screen.bar.take().iter().for_each(ProgressBar::finish_and_clear));
     }
-}
-
-fn style() -> ProgressStyle {
-    let plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
-    let colour = if plain { "" } else { ".cyan" };
-    let template = format!("ckpt: {{prefix}} [{{bar:24{colour}}}] {{bytes}} of {{total_bytes}}, {{wide_msg}}");
-    ProgressStyle::with_template(&template).unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ")
 }

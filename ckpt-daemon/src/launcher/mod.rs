@@ -34,6 +34,7 @@ use console::Console;
 use crossbeam_channel::{Receiver, Sender, select};
 use nix::sys::signal::Signal;
 use output::Output;
+pub use prefix::Finished;
 use prefix::Prefix;
 use serde_json::{Value, json};
 use session::Wanted;

@@ -90,9 +90,15 @@ impl Launcher {
                 }
                 let Some(&newest) = store.numbers()?.last() else { return Ok(Opening::Launch(self.new_job(*job)?)) };
                 ensure!(
+                    resume || !matches!(Finished::read(&store), Ok(Some(_))),
+                    "{prefix} holds the checkpoints of a job that has finished; no rank was started. To start afresh, \
+                     remove it, or name another prefix with --ckpoint-prefix"
+                );
+                ensure!(
                     resume,
                     "{prefix} already holds a job's checkpoints (the newest is {newest}); no rank was started. Go on \
-                     with that job by `ckpt restart` or `ckpt run --resume`, or name another prefix with --ckpoint-prefix"
+                     with that job by `ckpt restart` or `ckpt run --resume`, or, to start afresh, remove it or name \
+                     another prefix with --ckpoint-prefix"
                 );
                 let mut candidates = Candidates::new(&store, None)?;
                 let plan = self.next_plan(&store, &mut candidates)?;
@@ -118,6 +124,9 @@ impl Launcher {
                 let mut candidates = Candidates::new(&store, num)?;
                 let plan = self.next_plan(&store, &mut candidates)?;
                 self.request.expected.check(&plan.record.job)?;
+                if let Ok(Some(Finished { status, .. })) = Finished::read(&store) {
+                    self.console.warn(format!("this job has finished once, with status {status}; a restart takes its files back to the checkpoint"));
+                }
                 Ok(Opening::Restart(store, candidates, plan.into()))
             }
         }

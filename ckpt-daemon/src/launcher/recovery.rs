@@ -64,7 +64,13 @@ impl Launcher {
             let (end, lost) = Session::run(self, plan.clone(), history.recovering)?;
             let _watchdog = self.watchdog()?;
             match end {
-                End::Exit(status) => return Ok(status),
+                End::Exit(status) => {
+                    if status != 0 && self.interrupts > 0 && self.prefix.is_some() {
+                        let saved = self.way_back().unwrap_or("no checkpoint was taken".into());
+                        self.console.say(format!("the job was interrupted; {saved}"));
+                    }
+                    return Ok(status);
+                }
                 End::Stopped(why) => {
                     self.stopped = Some(why);
                     return Ok(EXIT_STOPPED);
@@ -162,11 +168,15 @@ impl Launcher {
         Ok(())
     }
 
+    fn way_back(&self) -> Option<String> {
+        self.latest.map(|latest| format!("`ckpt restart` goes back to checkpoint {}", latest.num))
+    }
+
     fn give_up(&self, fault: Fault, reason: &str) -> Result<u8> {
         if matches!(fault.kind, FaultKind::Start { .. }) {
             return Err(anyhow!("{}{reason}; the job was not started", fault.message));
         }
-        let way_on = self.latest.map(|latest| format!(". `ckpt restart` goes back to checkpoint {}", latest.num));
+        let way_on = self.way_back().map(|way| format!(". {way}"));
         self.console.warn(format!("{}{reason}; the job was ended{}", fault.message, way_on.unwrap_or_default()));
         Ok(fault.status)
     }

@@ -52,9 +52,9 @@ impl Plan {
     /// One line for each change that the user would see.
     pub fn describe(&self) -> Vec<String> {
         let Decision { warnings, copies, changes, .. } = &self.decision;
-        let copies = copies
-            .iter()
-            .map(|path| format!("{path}: changed or missing, so the job gets its own copy of the old one"));
+        let copies = copies.iter().map(|path| {
+            format!("{path}: changed or missing; it is left so, and the job goes on with a copy of the old one")
+        });
         warnings.iter().cloned().chain(copies).chain(changes.iter().map(ToString::to_string)).collect()
     }
 
@@ -108,7 +108,7 @@ impl Plan {
         }
         let total: usize = counts.iter().map(|(_, count)| count).sum();
         if total > MAX_REPORTED && (earlier..earlier + changes.len()).contains(&MAX_REPORTED) {
-            peers.notice(format!("and {} more changes to files, on all hosts together", total - MAX_REPORTED));
+            peers.notice(format!("and {} more of the job's files", total - MAX_REPORTED));
         }
         Ok(())
     }

@@ -68,7 +68,7 @@ fn a_program_and_library_changed_after_the_checkpoint_prevent_nothing() {
     install(&cluster, 1);
     let restart = cluster.run("restart");
     assert_first_version_after(&restart, 3);
-    assert!(!restart.stderr.contains("own copy"), "an identical file was unpacked");
+    assert!(!restart.stderr.contains("a copy of the old one"), "an identical file was unpacked");
 
     // In place, and with the old length and time.
     for (built, name) in build(2).iter().zip(FILES) {
@@ -77,7 +77,7 @@ fn a_program_and_library_changed_after_the_checkpoint_prevent_nothing() {
         fs::File::open(cluster.path(name)).unwrap().set_modified(time).unwrap();
     }
     let restart = cluster.run("restart");
-    assert_first_version_after(restart.assert_stderr("own copy"), 3);
+    assert_first_version_after(restart.assert_stderr("a copy of the old one"), 3);
     assert_installed(&cluster, 2);
 
     FILES.iter().for_each(|name| fs::remove_file(cluster.path(name)).unwrap());
@@ -117,7 +117,7 @@ fn an_input_that_has_changed_is_read_as_it_was_or_refused() {
     crash(&cluster, "ckpt run --ckpoint-file-limit 4096 ./job", 1);
 
     cluster.write("small", lines(2..=STEPS + 1));
-    cluster.run("restart").assert_success().assert_resumed_after(3).assert_stderr("own copy");
+    cluster.run("restart").assert_success().assert_resumed_after(3).assert_stderr("a copy of the old one");
     assert_eq!(cluster.read("small"), lines(2..=STEPS + 1));
 
     cluster.write("large", large + "more");

@@ -56,7 +56,7 @@ impl Session<'_> {
         let began = Instant::now();
         let from = self.base.as_ref().map(|(manifest, _)| Latest { num: manifest.num, time: manifest.time });
         self.launcher.latest = from;
-        self.progress = from.map(|from| self.launcher.console.progress(format!("the restart from {}", from.num)));
+        self.progress = from.map(|from| self.launcher.console.progress(format!("restart from {}", from.num)));
         self.send_set_up()?;
         let Some(outcomes) = self.wait("setting up", true)? else { return Ok(()) };
         if self.record.job.world.shield_sigterm
@@ -168,8 +168,13 @@ impl Session<'_> {
     fn print_changes(&self, outcomes: Outcomes) {
         let num = self.launcher.latest.map_or(0, |latest| latest.num);
         let mut lines = vec![format!("A restart from checkpoint {num} would put:")];
+        let mut by_host: BTreeMap<&str, Vec<_>> = BTreeMap::new();
         for (&node, host) in &self.record.places {
-            lines.push(format!("  ranks {} on {}", wording::ranges(self.record.ranks_of(node)), host.name));
+            by_host.entry(&host.name).or_default().extend(self.record.ranks_of(node));
+        }
+        for (host, mut ranks) in by_host {
+            ranks.sort_unstable();
+            lines.push(format!("  ranks {} on {host}", wording::ranges(&ranks)));
         }
         let mut changes: BTreeSet<String> = output_files::changes(&self.record.output_files).collect();
         for outcome in outcomes.into_values() {
