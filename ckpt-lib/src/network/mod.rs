@@ -108,7 +108,7 @@ impl Network {
         let node = self.node.insert(Node {
             id: self.id,
             layout,
-            table: AddressTable::create(self.table_folder.clone())?,
+            table: AddressTable::create(self.table_folder.clone(), self.id)?,
             mesh: Arc::clone(&self.mesh),
             directory: Arc::clone(&self.directory),
             relays: Relays::start()?,

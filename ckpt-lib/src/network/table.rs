@@ -1,7 +1,10 @@
 //! The proxy's copy of the address table, and keeping the job's in step with it.
 
 use anyhow::{Context, Result};
-use ckpt_link::addresses::{Key, Table};
+use ckpt_link::{
+    addresses::{Key, Table},
+    message::NodeId,
+};
 use std::{collections::HashMap, fs, os::unix::fs::symlink, path::PathBuf};
 
 type Entries = HashMap<String, String>;
@@ -15,8 +18,10 @@ pub struct AddressTable {
 }
 
 impl AddressTable {
-    pub fn create(folder: PathBuf) -> Result<Self> {
-        fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    pub fn create(folder: PathBuf, node: NodeId) -> Result<Self> {
+        fs::create_dir_all(&folder)
+            .and_then(|()| symlink(node.to_string(), folder.join(Key::Node.to_string())))
+            .with_context(|| format!("cannot create {}", folder.display()))?;
         Ok(Self { folder, hosts: Entries::new(), connections: Entries::new() })
     }
 

@@ -26,6 +26,8 @@ pub enum Protocol {
 pub enum Key {
     /// A number.
     Generation,
+    /// This node's number, which is the same on every host.
+    Node,
     /// There once any address or port has changed: this node's [`PortClass`].
     Moved,
     /// By known address: pairs of a port class and the real address of that class's node.
@@ -49,6 +51,7 @@ impl fmt::Display for Key {
         let name = |protocol: &Protocol| if *protocol == Protocol::Tcp { "tcp" } else { "udp" };
         match self {
             Self::Generation => write!(out, "generation"),
+            Self::Node => write!(out, "node"),
             Self::Moved => write!(out, "moved"),
             Self::RealHost(known) => write!(out, "real {known}"),
             Self::KnownHost(real) => write!(out, "known {real}"),

@@ -91,3 +91,24 @@ fn a_second_network_is_used_where_it_exists_and_done_without_where_not() {
     cluster.release();
     cluster.run("restart -iface eth0 -hosts node3,node1").assert_checksum(&app.checksum(4));
 }
+
+#[test]
+fn ucx_tells_nodes_apart_in_the_same_way_before_and_after_a_swap() {
+    let cluster = Cluster::new(2);
+    let rank = "import ctypes, os, time
+ucx = ctypes.CDLL(None)
+identity = lambda: (ucx.ucs_get_system_id(), ucx.ucs_sys_get_ns(3))
+before = identity()
+print('asked', flush=True)
+while os.readlink('gate') == '0': time.sleep(0.02)
+assert identity() == before
+print(before)";
+    cluster.hold_at(0);
+    let mut job = cluster.command("ckpt run -l -hosts node1:2,node2 -n 3 python3 -c").arg(rank).start();
+    (0..3).for_each(|rank| drop(job.wait_for_stdout(&format!("[{rank}] asked"))));
+    job.checkpoint();
+    cluster.crash(job);
+    cluster.release();
+    let outcome = cluster.run("restart -hosts node2,node1");
+    outcome.assert_success().assert_stdout("[0] (1, 1)").assert_stdout("[1] (1, 1)").assert_stdout("[2] (2, 2)");
+}

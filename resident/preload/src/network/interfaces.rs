@@ -38,7 +38,7 @@ unsafe fn disguise(address: *mut sockaddr, netmask: *mut sockaddr) -> bool {
     true
 }
 
-fn has_moved() -> bool {
+pub(super) fn has_moved() -> bool {
     Links::read(Key::Moved, &mut [0]).is_some()
 }
 
@@ -176,30 +176,4 @@ fn disguise_line(line: &str) -> Option<String> {
         Some((IpAddr::V6(known), prefix)) => Some(format!("{:032x} {index} {prefix:02x} {rest}\n", known.to_bits())),
         _ => real.is_loopback().then(|| format!("{line}\n")),
     }
-}
-
-/// UCX gives up on a peer if the kernel has no route to it, as it need not have to a known address.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucs_netlink_is_best_route(interface: c_int, peer: *const sockaddr) -> c_int {
-    route_exists(c"ucs_netlink_is_best_route", interface, peer, std::ptr::null_mut())
-}
-
-/// What UCX asked before 1.22. The releases that have a third parameter take a pointer there.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucs_netlink_route_exists(interface: c_int, peer: *const sockaddr, more: *mut c_void) -> c_int {
-    route_exists(c"ucs_netlink_route_exists", interface, peer, more)
-}
-
-fn route_exists(name: &CStr, interface: c_int, peer: *const sockaddr, more: *mut c_void) -> c_int {
-    type Check = unsafe extern "C" fn(c_int, *const sockaddr, *mut c_void) -> c_int;
-    // SAFETY: the names end in a NUL, and the symbol is such a function or null. By the library's
-    // name too, because RTLD_NEXT does not see what Python, for one, has loaded privately.
-    let real = unsafe {
-        let library = libc::dlopen(c"libucs.so.0".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        let symbol = libc::dlsym(if library.is_null() { libc::RTLD_NEXT } else { library }, name.as_ptr());
-        std::mem::transmute::<*mut c_void, Option<Check>>(symbol)
-    };
-    // SAFETY: the caller's own arguments.
-    let found = real.filter(|_| !has_moved()).map_or(1, |real| unsafe { real(interface, peer, more) });
-    if has_moved() { 1 } else { found }
 }

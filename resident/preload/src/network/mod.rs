@@ -5,6 +5,7 @@
 
 mod interfaces;
 mod sockets;
+mod ucx;
 
 use crate::errno::keeping_errno;
 use ckpt_link::addresses::{Key, TABLE, Table, canonical, for_family};
