@@ -1,80 +1,11 @@
-//! A chunk's name: a two-level SHA-256.
-//!
-//! One SHA-256 is a chain of dependent steps, which leaves most of a core idle. So a chunk is cut
-//! into 16 equal slices and a short rest, the slices are hashed side by side, and the digest is
-//! the SHA-256 of the chunk's length, their 16 sums and the rest.
+//! Sixteen SHA-256 sums at once, in AVX-512.
 
-use serde::{Deserialize, Serialize};
-use sha2::{Digest as _, Sha256};
+use super::{BLOCK, INITIAL, LANES, ROUND_CONSTANTS};
 use std::arch::x86_64::*;
-
-const LANES: usize = 16;
-const BLOCK: usize = 64;
-
-/// 32 bytes of SHA-256.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Digest(#[serde(with = "serde_bytes")] [u8; 32]);
-
-impl Digest {
-    /// Plain SHA-256, as `sha256sum` prints it.
-    pub(crate) fn of_file(bytes: &[u8]) -> Self {
-        Self(Sha256::digest(bytes).into())
-    }
-
-    pub(crate) fn of_chunk(data: &[u8]) -> Self {
-        let (sliced, rest) = data.split_at(data.len() - data.len() % (LANES * BLOCK));
-        let sums = if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
-            // SAFETY: the processor has both features.
-            unsafe { side_by_side(sliced) }
-        } else {
-            one_by_one(sliced)
-        };
-        let length = (data.len() as u64).to_le_bytes();
-        Self(Sha256::new().chain_update(length).chain_update(sums.as_flattened()).chain_update(rest).finalize().into())
-    }
-}
-
-impl std::fmt::Debug for Digest {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(&hex::encode(self.0))
-    }
-}
-
-fn one_by_one(data: &[u8]) -> [[u8; 32]; LANES] {
-    let slice = data.len() / LANES;
-    std::array::from_fn(|lane| Sha256::digest(&data[lane * slice..][..slice]).into())
-}
-
-/// The first 32 bits of the fractions of the `degree`th roots of the first primes (FIPS 180-4).
-const fn root_fractions<const N: usize>(degree: u32) -> [u32; N] {
-    let (mut fractions, mut found, mut candidate) = ([0; N], 0, 2u128);
-    while found < N {
-        let mut divisor = 2;
-        while candidate % divisor != 0 {
-            divisor += 1;
-        }
-        if divisor == candidate {
-            let (mut root, mut bit) = (0u128, 1 << 36);
-            while bit > 0 {
-                if (root | bit).pow(degree) <= candidate << (32 * degree) {
-                    root |= bit;
-                }
-                bit >>= 1;
-            }
-            fractions[found] = root as u32;
-            found += 1;
-        }
-        candidate += 1;
-    }
-    fractions
-}
-
-const INITIAL: [u32; 8] = root_fractions(2);
-static ROUND_CONSTANTS: [u32; 64] = root_fractions(3);
 
 /// SHA-256 of each sixteenth of `data`, one in each 32-bit lane of the vectors.
 #[target_feature(enable = "avx512f,avx512bw")]
-fn side_by_side(data: &[u8]) -> [[u8; 32]; LANES] {
+pub fn side_by_side(data: &[u8]) -> [[u8; 32]; LANES] {
     let (blocks, _) = data.as_chunks::<BLOCK>();
     let per_lane = blocks.len() / LANES;
     let big_endian = _mm512_set4_epi32(0x0c0d_0e0f, 0x0809_0a0b, 0x0405_0607, 0x0001_0203);
@@ -148,21 +79,5 @@ fn compress(state: &mut [__m512i; 8], mut words: [__m512i; 16]) {
     }
     for (word, worked) in state.iter_mut().zip(working) {
         *word = add(*word, worked);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_digest_is_the_documented_one_on_any_processor() {
-        let mut data = vec![0; 1 << 20];
-        fastrand::Rng::with_seed(1).fill(&mut data);
-        for length in [0, 1, 1023, 1024, 1025, 4096, 70_001, 1 << 20] {
-            let (sliced, rest) = data[..length].split_at(length / 1024 * 1024);
-            let top = [&(length as u64).to_le_bytes(), one_by_one(sliced).as_flattened(), rest].concat();
-            assert_eq!(Digest::of_chunk(&data[..length]), Digest::of_file(&top), "{length} bytes");
-        }
     }
 }
