@@ -9,6 +9,9 @@ use nix::unistd::Pid;
 use std::collections::BTreeMap;
 use std::{fs::File, io::Write, path::Path};
 
+/// What one page table maps.
+const TABLE_BYTES: u64 = 2 << 20;
+
 /// Writes the page images that CRIU restores from.
 pub fn unpack_pages(image: &ImageReader, job: &Frozen, images: &Path) -> Result<()> {
     parallel::for_each(job.pids().into_iter(), |pid, scratch| {
@@ -51,21 +54,26 @@ fn read_bulk(
     peers: &dyn Peers,
     use_bytes: impl Fn(i32, u64, &[u8]) -> Result<()> + Sync,
 ) -> Result<()> {
-    let (streams, mut extents) = (image.streams(), Vec::new());
+    let mut stretches = Vec::new();
     for &pid in pids {
-        let stream = pages::stream_name(pid, true);
-        if streams.contains(&stream.as_str()) {
-            // Fresh memory is zero already, and costs nothing until it is touched.
-            extents
-                .extend(image.extents(&stream)?.iter().filter(|extent| !extent.is_zero()).map(|extent| (pid, extent)));
-        }
+        stretches.extend(stretches_of(image, pid)?.map(|extents| (pid, extents)));
     }
-    parallel::for_each(extents.into_iter(), |(pid, extent), scratch| {
+    parallel::for_each(stretches.into_iter(), |(pid, extents), scratch| {
         ensure!(!peers.called_off(), "the restart was called off");
-        use_bytes(pid, extent.offset(), read(image, extent, scratch)?)?;
-        peers.progress(extent.length() as u64);
+        // Fresh memory is zero already, and costs nothing until it is touched.
+        for extent in extents.iter().filter(|extent| !extent.is_zero()) {
+            use_bytes(pid, extent.offset(), read(image, extent, scratch)?)?;
+            peers.progress(extent.length() as u64);
+        }
         Ok(())
     })
+}
+
+/// The bulk of a process, by the page table that maps it: threads that fill the same one wait for its lock.
+fn stretches_of(image: &ImageReader, pid: i32) -> Result<impl Iterator<Item = &[Extent]>> {
+    let stream = pages::stream_name(pid, true);
+    let extents = if image.streams().contains(&stream.as_str()) { image.extents(&stream)? } else { &[] };
+    Ok(extents.chunk_by(|one, next| one.offset() / TABLE_BYTES == next.offset() / TABLE_BYTES))
 }
 
 fn read<'a>(image: &ImageReader, extent: &Extent, scratch: &'a mut Vec<u8>) -> Result<&'a [u8]> {

@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 /// What direct I/O needs of addresses, offsets and lengths.
 pub(crate) const ALIGNMENT: usize = 4096;
-const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// A window on reusable storage.
 #[derive(Default)]

@@ -1,9 +1,10 @@
 //! The system calls behind a directory prefix, behind a trait so that tests can fail each one.
 
 use super::{Entry, Identity, Source, found};
-use crate::buffer::{ALIGNMENT, Buffer};
+use crate::buffer::{ALIGNMENT, Buffer, HUGE_PAGE};
 use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
 use std::{
+    cell::RefCell,
     fs::{self, DirBuilder, File, OpenOptions},
     io::{self, Write},
     os::{
@@ -135,8 +136,27 @@ impl Source for Reading {
     }
 
     fn read(&self, offset: u64, length: usize, into: &mut Buffer) -> io::Result<()> {
+        thread_local!(static LANDING: RefCell<Buffer> = RefCell::default());
+        if !self.direct.load(Relaxed) || length > HUGE_PAGE / 2 {
+            return self.read_aligned(offset, length, 0, into);
+        }
+        // A huge page reaches the device as one segment, not one for each 4 KiB. That is worth a copy.
+        LANDING.with_borrow_mut(|landing| {
+            self.read_aligned(offset, length, HUGE_PAGE, landing)?;
+            into.reset(length);
+            into.copy_from_slice(landing);
+            Ok(())
+        })
+    }
+}
+
+impl Reading {
+    /// `into` gets at least `room` bytes of storage.
+    fn read_aligned(&self, offset: u64, length: usize, room: usize, into: &mut Buffer) -> io::Result<()> {
         let skip = offset as usize % ALIGNMENT;
-        into.reset((skip + length).next_multiple_of(ALIGNMENT));
+        let padded = (skip + length).next_multiple_of(ALIGNMENT);
+        into.reset(padded.max(room));
+        into.narrow(0, padded);
         let (mut done, mut direct) = (0, self.direct.load(Relaxed));
         while done < skip + length {
             match patiently(|| self.file.read_at(&mut into[done..], offset - skip as u64 + done as u64)) {
