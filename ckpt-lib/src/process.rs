@@ -58,7 +58,8 @@ pub fn anonymous_bytes(root: i32) -> u64 {
     sizes.map(|pages| pages.resident.saturating_sub(pages.shared) * PAGE_BYTES as u64).sum()
 }
 
-fn tree(root: i32) -> Vec<i32> {
+/// `root` and its descendants.
+pub fn tree(root: i32) -> Vec<i32> {
     std::iter::once(root).chain(children(root).into_iter().flat_map(tree)).collect()
 }
 

@@ -4,14 +4,16 @@ use super::uplink::StepPeers;
 use crate::control::message::{Outcome, SetUp};
 use crate::tier::Levels;
 use anyhow::{Context, Result, anyhow};
-use ckpt_lib::memory::{Buffer, room};
+use ckpt_lib::memory::{Buffer, activate, room};
 use ckpt_lib::node::{Node, Snapshot, Stored};
 use ckpt_lib::peers::Peers;
+use ckpt_lib::sandbox::JOB_ROOT_PID;
 use ckpt_storage::ImageWriter;
 
 #[derive(Default)]
 pub struct Saving {
     buffer: Buffer,
+    activated: bool,
     image: Option<ImageWriter>,
     /// With the peers of the step that took it, which tell whether it is still wanted.
     snapshot: Option<(Snapshot, StepPeers)>,
@@ -48,11 +50,19 @@ impl Saving {
         }
     }
 
+    /// After the proxy has been through all of the job's memory, and the job runs.
+    pub fn memory_was_touched(&mut self) {
+        if !std::mem::replace(&mut self.activated, true) {
+            activate::in_background(JOB_ROOT_PID);
+        }
+    }
+
     pub fn store(&mut self, levels: &Levels) -> Result<Outcome> {
         let ((snapshot, peers), image) =
             self.snapshot.take().zip(self.image.take()).ok_or_else(|| anyhow!("nothing was dumped"))?;
         let Stored { mut image, memory_bytes, buffer } = snapshot.store(image, &peers)?;
         self.buffer = buffer;
+        self.memory_was_touched();
         levels.secure(&mut image, &peers)?;
         Ok(Outcome::Stored { image, memory_bytes })
     }

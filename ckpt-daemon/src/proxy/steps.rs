@@ -171,7 +171,10 @@ impl Proxy {
     fn resume(&mut self, peers: &StepPeers) -> Result<Outcome> {
         let pause = self.node.as_mut().context(OUT_OF_TURN)?.resume(peers)?;
         match self.restored_pipes.take() {
-            Some(pipes) => self.open_link(pipes, ToRoot::Resume { restarted: true }),
+            Some(pipes) => {
+                self.open_link(pipes, ToRoot::Resume { restarted: true });
+                self.saving.memory_was_touched();
+            }
             None => self.link.as_mut().context(OUT_OF_TURN)?.resume()?,
         }
         self.saving.job_has_resumed();

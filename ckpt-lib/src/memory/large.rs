@@ -44,7 +44,7 @@ struct Scan {
 
 nix::ioctl_readwrite!(pagemap_scan, b'f', 16, Scan);
 
-/// The large areas of a frozen job.
+/// The large areas of a job.
 #[derive(Debug, Default)]
 pub struct Areas {
     areas: Vec<(i32, Range<u64>)>,
@@ -53,28 +53,17 @@ pub struct Areas {
 }
 
 impl Areas {
-    /// Finds them, and hides them from CRIU's next dump.
-    pub fn claim(pids: &[i32]) -> Result<Self> {
-        criu::empty_folder(Path::new(LARGE_AREAS))?;
+    /// Exact only if the processes stand still.
+    pub fn find(pids: &[i32]) -> Result<Self> {
         let mut found = Self::default();
         for &pid in pids {
             let page_map = File::open(format!("/proc/{pid}/pagemap"))?;
-            for process::Mapping { range, writable, executable, shared, name, .. } in process::mappings(pid)? {
-                // CRIU borrows the start of an executable area for a moment, for code of its own.
-                if !writable
-                    || executable
-                    || shared
-                    || !(name.is_empty() || name == b"[heap]")
-                    || range.end - range.start < LEAST_BYTES
-                {
-                    continue;
-                }
+            for process::Mapping { range, .. } in process::mappings(pid)?.into_iter().filter(is_large_and_plain) {
                 // A kernel refuses a category that it does not know.
                 let used = match used_pages(&page_map, &range, GUARD).or_else(|_| used_pages(&page_map, &range, 0)) {
                     Err(Errno::ENOTTY) => return Ok(found),
                     used => used.with_context(|| format!("cannot list the pages of process {pid}"))?,
                 };
-                File::create(format!("{LARGE_AREAS}/{pid}-{:x}-{:x}", range.start, range.end))?;
                 found.runs.extend(used.into_iter().map(|range| Run { pid, range, bulk: true }));
                 found.areas.push((pid, range));
             }
@@ -82,10 +71,29 @@ impl Areas {
         Ok(found)
     }
 
+    /// Hides them from CRIU's next dump.
+    pub fn claim(&self) -> Result<()> {
+        criu::empty_folder(Path::new(LARGE_AREAS))?;
+        for (pid, Range { start, end }) in &self.areas {
+            File::create(format!("{LARGE_AREAS}/{pid}-{start:x}-{end:x}"))?;
+        }
+        Ok(())
+    }
+
     /// Whether `run`, which lies within one mapping, is among ours. A CRIU may list it in spite of the shim.
     pub fn cover(&self, run: &Run) -> bool {
         self.areas.iter().any(|(pid, area)| *pid == run.pid && area.contains(&run.range.start))
     }
+}
+
+/// Not executable, because CRIU borrows the start of such an area for a moment, for code of its own.
+fn is_large_and_plain(mapping: &process::Mapping) -> bool {
+    let process::Mapping { range, writable, executable, shared, name, .. } = mapping;
+    *writable
+        && !executable
+        && !shared
+        && (name.is_empty() || name == b"[heap]")
+        && range.end - range.start >= LEAST_BYTES
 }
 
 fn used_pages(page_map: &File, area: &Range<u64>, also_not: u64) -> nix::Result<Vec<Range<u64>>> {

@@ -4,6 +4,7 @@
 //! Every core then reads the frozen processes directly. What fits into the buffer is stored while
 //! the job runs on; the rest is stored on the spot. No raw page touches a disk or a tmpfs.
 
+pub mod activate;
 mod buffer;
 mod large;
 pub mod pages;
@@ -50,7 +51,8 @@ pub fn capture(
         })
     };
     pages::discard_criu_copy(images, pids.len())?;
-    let large = large::Areas::claim(&pids)?;
+    let large = large::Areas::find(&pids)?;
+    large.claim()?;
     std::thread::scope(|scope| {
         let copying = scope.spawn(|| staged.copy(&large.runs, &read, image, peers));
         dump().inspect_err(|_| dump_failed.store(true, Relaxed))?;
