@@ -80,6 +80,7 @@ pub enum Step {
     Prepare {
         attempt: Attempt,
         base: Option<NodeImage>,
+        stop: bool,
     },
     /// Pauses the job root. Every [`ToLauncher::Job`] that the image has sent comes before the
     /// answer, which may be [`Outcome::Held`].

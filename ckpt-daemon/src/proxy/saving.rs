@@ -25,6 +25,7 @@ impl Saving {
         &mut self,
         node: &mut Node,
         set_up: &SetUp,
+        stop: bool,
         open_image: impl FnOnce() -> ckpt_storage::Result<ImageWriter>,
         peers: &StepPeers,
     ) -> Result<u64> {
@@ -33,7 +34,8 @@ impl Saving {
         // Nodes that share a host see the same free memory at the same moment.
         let ranks = set_up.world.nodes[peers.node() as usize].ranks.len() as u64;
         let spare = room::spare_bytes()? / u64::from(set_up.ranks_on_host).max(ranks).max(1) * ranks;
-        let room = set_up.settings.buffer_bytes.map_or(spare, |bound| bound.min(spare));
+        // A job that stops gains nothing by a short pause, and may have little time.
+        let room = if stop { Some(0) } else { set_up.settings.buffer_bytes }.map_or(spare, |bound| bound.min(spare));
         node.prepare(std::mem::take(&mut self.buffer), room, peers)
     }
 

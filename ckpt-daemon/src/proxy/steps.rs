@@ -82,10 +82,15 @@ impl Proxy {
             Step::Launch => self.launch()?,
             Step::Check { force } => return self.check(force, peers),
             Step::Restore { label } => self.restore(&label, peers)?,
-            Step::Prepare { attempt, base } => {
+            Step::Prepare { attempt, base, stop } => {
                 let (node, levels) = self.node.as_mut().zip(self.levels.as_ref()).context(OUT_OF_TURN)?;
-                let memory_bytes =
-                    self.saving.prepare(node, &self.set_up, || levels.writer(attempt, base.as_ref(), peers), peers)?;
+                let memory_bytes = self.saving.prepare(
+                    node,
+                    &self.set_up,
+                    stop,
+                    || levels.writer(attempt, base.as_ref(), peers),
+                    peers,
+                )?;
                 return Ok(Outcome::Memory(memory_bytes));
             }
             Step::Pause => match self.link.as_mut().context(OUT_OF_TURN)?.pause()? {

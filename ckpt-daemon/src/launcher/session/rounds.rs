@@ -153,8 +153,14 @@ impl Session<'_> {
             let image = |(manifest, nodes): &(Manifest, Vec<NodeId>)| {
                 manifest.nodes.get(nodes.binary_search(&node).ok()?).cloned()
             };
-            self.crew
-                .send([node], &ToProxy::Step(Step::Prepare { attempt, base: self.base.as_ref().and_then(image) }))?;
+            self.crew.send(
+                [node],
+                &ToProxy::Step(Step::Prepare {
+                    attempt,
+                    base: self.base.as_ref().and_then(image),
+                    stop: current.wanted.stop.is_some(),
+                }),
+            )?;
         }
         let previous = self.base.as_ref().map(|(manifest, _)| Footprint {
             memory_bytes: manifest.memory_bytes,
