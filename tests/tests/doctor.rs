@@ -70,3 +70,17 @@ fn a_prefix_that_is_unshared_unwritable_or_full_is_found() {
     cluster.small_disk("small", 64 << 10);
     assert_failed(&cluster.run("ckpt doctor --json --ckpoint-prefix small/p"), "space", "ckpt prune");
 }
+
+#[test]
+fn a_host_that_forbids_ptrace_is_told_so_and_not_to_get_another_criu() {
+    let without_ptrace = "import ctypes, os, struct
+# A seccomp filter: load the call's number; answer ptrace with EPERM; allow the rest.
+rules = [(0x20, 0, 0, 0), (0x15, 0, 1, 101), (6, 0, 0, 0x50001), (6, 0, 0, 0x7fff0000)]
+program, libc = ctypes.create_string_buffer(b''.join(struct.pack('HBBI', *rule) for rule in rules)), ctypes.CDLL(None)
+assert libc.prctl(38, 1, 0, 0, 0) == 0 and libc.prctl(22, 2, struct.pack('HP', 4, ctypes.addressof(program))) == 0
+os.execvp('ckpt', ['ckpt', 'doctor', '--json'])";
+    let cluster = Cluster::new(0);
+    let outcome = cluster.command("python3 -c").arg(without_ptrace).run();
+    assert_failed(&outcome, "head", "forbids ptrace");
+    assert!(!outcome.stdout.contains("setup-criu"));
+}

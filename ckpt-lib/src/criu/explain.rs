@@ -31,6 +31,7 @@ pub fn first_errors(log: &str, reply: &str) -> String {
     match log.lines().next_back() {
         _ if !errors.is_empty() => format!("CRIU says: {}", errors.join("; ")),
         Some(last) => format!("{} ({})", reply.trim(), last.trim()),
+        None if reply.trim().is_empty() => "it refuses with no reason, as a CRIU that is too old does".to_owned(),
         None => reply.trim().to_owned(),
     }
 }
@@ -99,5 +100,6 @@ mod tests {
         assert_eq!(culprit(&LOG.replace("(00.5)", "(00.5) Dumping file-locks\n(00.5)")), None);
         assert!(first_errors(LOG, "").starts_with("CRIU says: Can't dump file 7 of that type"));
         assert_eq!(first_errors("bad loader\n", "it ended"), "it ended (bad loader)");
+        assert!(first_errors("", "").contains("too old"));
     }
 }

@@ -16,6 +16,8 @@ use std::time::Duration;
 use std::{env, fs};
 
 const REMEDY: &str = "Run `ckpt setup-criu` to get one that works, or name CRIU 4.2 or later with --criu";
+const PTRACE_REMEDY: &str = "This host forbids ptrace: the administrator can set kernel.yama.ptrace_scope to 2 or less, or lift \
+    the seccomp filter or security module that does it";
 const CACHE_LIFE: Duration = Duration::from_secs(14 * 24 * 3600);
 
 #[derive(Serialize, Deserialize)]
@@ -44,7 +46,8 @@ impl Criu {
         if failures.is_empty() {
             bail!("{} is not installed. {REMEDY}", named.map_or("CRIU".into(), |name| format!("the CRIU {name:?}")));
         }
-        bail!("{}. {REMEDY}", failures.join("; "))
+        let untraceable = |failure: &String| failure.contains("ptrace") && failure.contains("not permitted");
+        bail!("{}. {}", failures.join("; "), if failures.iter().any(untraceable) { PTRACE_REMEDY } else { REMEDY })
     }
 
     fn prove(&mut self, peers: &dyn Peers) -> Result<()> {
