@@ -37,7 +37,7 @@ fn nodes_restart_on_swapped_recorded_and_fewer_hosts() {
     }
     cluster.release();
     job.wait().assert_resumed_after(3).assert_checksum(&app.checksum(4));
-    cluster.run("restart --dry-run -hosts node3").assert_stdout("ranks 0-1 on node3").assert_stdout("change no file");
+    cluster.run("restart --dry-run -hosts node3").assert_stdout("ranks 0-3 on node3").assert_stdout("change no file");
     cluster.assert_nothing_left();
 }
 
@@ -70,10 +70,10 @@ fn status_and_the_event_log_follow_the_job_and_its_prefix_is_its_own() {
     assert_eq!(events, ["launch", "checkpoint", "checkpoint", "end"]);
     assert_eq!(
         cluster.run("ckpt status --json").json(),
-        json!({ "running": false, "last_checkpoint": 1, "finished_status": null })
+        json!({ "running": false, "last_checkpoint": 1, "finished_status": 0 })
     );
     cluster.run("ckpt checkpoint").assert_code(125).assert_stderr("no job is running");
-    cluster.run("ckpt run true").assert_code(125).assert_stderr("`ckpt restart` or `ckpt run --resume`");
+    cluster.run("ckpt run true").assert_code(125).assert_stderr("a job that has finished");
 }
 
 #[test]
@@ -156,6 +156,8 @@ fn a_finished_job_is_called_so_and_an_interrupted_one_says_what_is_saved() {
     job.checkpoint();
     job.signal(Signal::SIGINT);
     job.wait().assert_stderr("`ckpt restart` goes back to checkpoint 0");
+    assert_eq!(cluster.run("ckpt status --json").json()["finished_status"], Value::Null);
+    cluster.run(run).assert_code(125).assert_stderr("`ckpt restart` or `ckpt run --resume`");
     cluster.write("done", "");
     assert!(!cluster.run("restart").assert_success().stderr.contains("finished"));
 
