@@ -112,3 +112,25 @@ print(before)";
     let outcome = cluster.run("restart -hosts node2,node1");
     outcome.assert_success().assert_stdout("[0] (1, 1)").assert_stdout("[1] (1, 1)").assert_stdout("[2] (2, 2)");
 }
+
+#[test]
+fn nodes_that_have_come_to_share_a_host_keep_their_addresses_however_they_bind() {
+    let cluster = Cluster::new(3);
+    let rank = "import ctypes, os, socket, time
+own, other = ('node1', 'node2') if os.environ['PMI_RANK'] == '0' else ('node2', 'node1')
+own, other = socket.gethostbyname(own), socket.gethostbyname(other)
+listener = socket.create_server((own, 7000))
+print('listening', flush=True)
+while os.readlink('gate') == '0': time.sleep(0.02)
+no_family = lambda caller: ctypes.CDLL(None).bind(caller.fileno(), bytes(16), 16)
+for bind in [no_family, lambda caller: caller.bind(('', 0)), lambda caller: caller.bind((own, 0)), id] * 8:
+    caller = socket.socket(); bind(caller); caller.connect((other, 7000))
+    assert listener.accept()[1][0] == other";
+    cluster.hold_at(0);
+    let mut job = cluster.command("ckpt run -l -hosts node1,node2 python3 -c").arg(rank).start();
+    (0..2).for_each(|rank| drop(job.wait_for_stdout(&format!("[{rank}] listening"))));
+    job.checkpoint();
+    cluster.crash(job);
+    cluster.release();
+    cluster.run("restart -hosts node3").assert_success();
+}

@@ -119,6 +119,14 @@ impl Raw {
         }
     }
 
+    /// Linux takes an address of no family for IPv4's wildcard, and Open MPI 4 binds to one before it connects.
+    fn as_bind_takes_it(self) -> Self {
+        let mut as_ipv4 = self;
+        as_ipv4.storage.ss_family = libc::AF_INET as libc::sa_family_t;
+        let is_wildcard = as_ipv4.get().is_some_and(|address| address.ip().is_unspecified());
+        if c_int::from(self.storage.ss_family) == libc::AF_UNSPEC && is_wildcard { as_ipv4 } else { self }
+    }
+
     /// A copy with another address, if the family can express it.
     fn with(mut self, address: SocketAddr) -> Self {
         match for_family(address, self.is_ipv6()) {

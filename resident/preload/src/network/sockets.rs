@@ -22,10 +22,11 @@ unsafe extern "C" fn connect(fd: c_int, address: *const sockaddr, length: sockle
     // SAFETY: as above.
     let flags = unsafe { libc::fcntl(fd, libc::F_GETFL) };
     let (blocking, errno_before) = (flags & libc::O_NONBLOCK == 0, errno());
+    let mut again = false;
     loop {
         let generation = Links::generation();
         let real = Links.real_peer(protocol, known);
-        keeping_errno(|| prepare_source(fd, protocol, known, real));
+        keeping_errno(|| prepare_source(fd, protocol, known, real, again));
         let target = given.with(real);
         // Without blocking at first, since an address that has just gone stale may never answer.
         if blocking {
@@ -39,6 +40,7 @@ unsafe extern "C" fn connect(fd: c_int, address: *const sockaddr, length: sockle
         if Links::generation() != generation && keeping_errno(|| went_astray(fd, protocol, known, real)) {
             call(&Raw::empty());
             keeping_errno(|| option(fd, libc::SOL_SOCKET, libc::SO_ERROR));
+            again = true;
             continue;
         }
         if !(blocking && under_way) {
@@ -71,11 +73,12 @@ fn went_astray(fd: c_int, protocol: Protocol, known: SocketAddr, used: SocketAdd
 }
 
 /// Gives an unbound socket a port by which the other end can tell this node from others on the host.
-fn prepare_source(fd: c_int, protocol: Protocol, known: SocketAddr, real: SocketAddr) {
+/// One that connects `again` still shows the port that it has given up.
+fn prepare_source(fd: c_int, protocol: Protocol, known: SocketAddr, real: SocketAddr, again: bool) {
     allow_ipv4(fd, known, real);
     if let Some(class) = Links.port_class().filter(|class| class.modulus > 1)
         && Links.get(Key::RealHost(known.ip())).is_some()
-        && let Some(own) = real_name(fd).filter(|own| own.get().is_some_and(|own| own.port() == 0))
+        && let Some(own) = real_name(fd).filter(|own| own.get().is_some_and(|own| again || own.port() == 0))
     {
         bind_in_class(fd, protocol, own, class);
     }
@@ -91,7 +94,7 @@ fn allow_ipv4(fd: c_int, known: SocketAddr, real: SocketAddr) {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn bind(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
     // SAFETY: the caller passes an address of that length.
-    let given = unsafe { Raw::copy_of(address, length) };
+    let given = unsafe { Raw::copy_of(address, length) }.as_bind_takes_it();
     loop {
         let generation = Links::generation();
         let moved = given.get().and_then(|known| Some((known, Links.port_class()?, protocol_of(fd)?)));
