@@ -20,13 +20,14 @@ pub enum Doubt {
     WriteProtected,
     Unwritable,
     Gpu,
+    StaleLock,
 }
 
 impl Doubt {
     /// Every doubt, with its name in `--ckpoint-accept` and what a restart does if it is accepted.
-    pub const ALL: [(Self, &str, &str); 13] = [
-        (Self::Cpu, "cpu", "tries a host whose processor lacks features"),
-        (Self::Kernel, "kernel", "tries a host with an older kernel"),
+    pub const ALL: [(Self, &str, &str); 14] = [
+        (Self::Cpu, "cpu", "tries a host whose processor does not suit the job"),
+        (Self::Kernel, "kernel", "tries a host whose kernel lacks something that the job uses"),
         (Self::Criu, "criu", "tries a host with an older CRIU"),
         (Self::Memory, "memory", "tries a host with too little free memory"),
         (Self::LostContents, "lost-contents", "gives a file its old length, and leaves its bytes as they are"),
@@ -38,6 +39,7 @@ impl Doubt {
         (Self::WriteProtected, "write-protected", "rolls back what has since been write-protected"),
         (Self::Unwritable, "unwritable", "leaves what cannot be written as it is"),
         (Self::Gpu, "gpu", "tries a host with other GPUs, another driver, or too little free GPU memory"),
+        (Self::StaleLock, "stale-lock", "puts a copy in the place of a file that its server keeps locked"),
     ];
 
     fn row(self) -> (Self, &'static str, &'static str) {

@@ -2,10 +2,12 @@
 
 pub use crate::compat::job_root::*;
 
+use crate::host::TUNABLES_VARIABLE;
 use crate::sandbox::{self, TimeNamespace};
 use crate::sys::spawn::{ChildSetup, Privileges, avoid_unsaveable_rseq};
 use anyhow::{Context, Result};
-use ckpt_abi::paths;
+use ckpt_abi::{message::Program, paths};
+use std::ffi::OsString;
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
@@ -26,6 +28,8 @@ pub struct JobRootEnds {
     link_in: PipeReader,
     link_out: PipeWriter,
     messages: PipeWriter,
+    /// What a new job root gets beside the proxy's own environment.
+    variables: Vec<(OsString, OsString)>,
 }
 
 /// Makes the three pipes.
@@ -33,10 +37,19 @@ pub fn pipes() -> io::Result<(ProxyEnds, JobRootEnds)> {
     let (link_in, to_root) = io::pipe()?;
     let (from_root, link_out) = io::pipe()?;
     let (messages, stdout) = io::pipe()?;
-    Ok((ProxyEnds { to_root, from_root, messages }, JobRootEnds { link_in, link_out, messages: stdout }))
+    Ok((
+        ProxyEnds { to_root, from_root, messages },
+        JobRootEnds { link_in, link_out, messages: stdout, variables: Vec::new() },
+    ))
 }
 
 impl JobRootEnds {
+    /// Has a new job root's C library set up like that of `program`, since both must suit the host of a restart.
+    pub fn with_loader_settings_of(self, program: &Program) -> Self {
+        let setting = |name: &str| Some((name.into(), program.variable(name)?.into()));
+        Self { variables: [TUNABLES_VARIABLE, "LD_BIND_NOW"].into_iter().filter_map(setting).collect(), ..self }
+    }
+
     /// The descriptors, in the order in which an image records them.
     pub fn fds(&self) -> [BorrowedFd<'_>; 3] {
         [self.link_in.as_fd(), self.link_out.as_fd(), self.messages.as_fd()]
@@ -53,6 +66,7 @@ impl JobRootEnds {
         crate::embedded::install(scratch).with_context(|| format!("cannot write to {}", scratch.display()))?;
         let mut command = Command::new(scratch.join(paths::JOB_ROOT));
         command
+            .envs(self.variables.iter().cloned())
             .current_dir("/")
             .stdin(Stdio::null())
             .stdout(self.messages.try_clone()?)

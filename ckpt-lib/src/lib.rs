@@ -39,6 +39,7 @@ pub mod record;
 pub mod resource;
 pub mod sandbox;
 pub mod secret;
+pub mod secure;
 mod sys;
 pub mod tcp;
 pub mod this_process;

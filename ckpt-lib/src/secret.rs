@@ -1,8 +1,7 @@
-//! The per-job secret, and the handshake in which both ends of a connection prove it.
+//! The per-job secret, which is the key of every [encrypted connection](crate::secure).
 //!
-//! Each end sends a random challenge and answers the other's with an HMAC over both, so the
-//! secret never crosses the network and a recorded handshake is of no use. The caller proves
-//! itself first, so a stranger gets nothing to work on.
+//! Release 0.1.0 proved it with an HMAC over two random challenges, and then spoke in the clear. That handshake is
+//! here so that a command can still reach a launcher of that release.
 
 use hmac::{Hmac, Mac};
 use serde::{Deserialize, Serialize};
@@ -10,8 +9,6 @@ use sha2::Sha256;
 use std::io::{self, Read, Write};
 
 const TOKEN_BYTES: usize = 32;
-/// The size of the caller's response: its own challenge, then its proof.
-pub(crate) const RESPONSE_BYTES: usize = 2 * TOKEN_BYTES;
 
 /// A key, a challenge or a proof.
 type Token = [u8; TOKEN_BYTES];
@@ -19,19 +16,6 @@ type Token = [u8; TOKEN_BYTES];
 /// A key that the launcher and its proxies know, and whoever can read the job's lease.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Secret(#[serde(with = "serde_bytes")] Token);
-
-/// The random bytes with which the accepting end opens a handshake.
-pub(crate) struct Challenge(Token);
-
-impl Challenge {
-    pub(crate) fn generate() -> io::Result<Self> {
-        random().map(Self)
-    }
-
-    pub(crate) fn as_bytes(&self) -> &[u8] {
-        &self.0
-    }
-}
 
 /// Returns bytes from the kernel's random number generator.
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {
@@ -54,7 +38,7 @@ impl Secret {
         self.0
     }
 
-    /// Runs the handshake as the end that connected. Set the stream's timeouts first.
+    /// Runs release 0.1.0's handshake as the end that connected. Set the stream's timeouts first.
     pub fn greet(&self, stream: &mut (impl Read + Write)) -> io::Result<()> {
         let listener_challenge: Token = read_array(stream)?;
         let caller_challenge: Token = random()?;
@@ -64,21 +48,14 @@ impl Secret {
         verify(self.mac(b"listener", &listener_challenge, &caller_challenge), &listener_proof)
     }
 
-    /// Runs the handshake as the end that accepted. Set the stream's timeouts first.
-    /// A port that strangers can reach needs a [`Listener`](crate::listener::Listener) instead.
+    /// Runs release 0.1.0's handshake as the end that accepted. Set the stream's timeouts first.
     pub fn admit(&self, stream: &mut (impl Read + Write)) -> io::Result<()> {
-        let challenge = Challenge::generate()?;
-        stream.write_all(challenge.as_bytes())?;
-        let response = read_array(stream)?;
-        let proof = self.verify_response(&challenge, &response)?;
-        stream.write_all(&proof)
-    }
-
-    /// Checks a caller's response to `challenge`, and returns the proof to send back.
-    pub(crate) fn verify_response(&self, challenge: &Challenge, response: &[u8; RESPONSE_BYTES]) -> io::Result<Token> {
-        let (caller_challenge, caller_proof) = response.split_at(TOKEN_BYTES);
-        verify(self.mac(b"caller", &challenge.0, caller_challenge), caller_proof)?;
-        Ok(self.mac(b"listener", &challenge.0, caller_challenge).finalize().into_bytes().into())
+        let listener_challenge: Token = random()?;
+        stream.write_all(&listener_challenge)?;
+        let caller_challenge: Token = read_array(stream)?;
+        let caller_proof: Token = read_array(stream)?;
+        verify(self.mac(b"caller", &listener_challenge, &caller_challenge), &caller_proof)?;
+        stream.write_all(&self.mac(b"listener", &listener_challenge, &caller_challenge).finalize().into_bytes())
     }
 
     /// `role` keeps one end's proof from being replayed as the other's.
@@ -102,9 +79,11 @@ fn read_array<const N: usize>(stream: &mut impl Read) -> io::Result<[u8; N]> {
 
 /// Compares in constant time.
 fn verify(expected: Hmac<Sha256>, proof: &[u8]) -> io::Result<()> {
-    expected
-        .verify_slice(proof)
-        .map_err(|_| io::Error::new(io::ErrorKind::PermissionDenied, "the other end does not know the job's secret"))
+    expected.verify_slice(proof).map_err(|_| wrong_secret())
+}
+
+pub(crate) fn wrong_secret() -> io::Error {
+    io::Error::new(io::ErrorKind::PermissionDenied, "the other end does not know the job's secret")
 }
 
 #[cfg(test)]

@@ -13,6 +13,9 @@ pub struct ContactRecord {
     /// The key that a caller must prove that it knows.
     #[serde(with = "serde_bytes")]
     pub secret: [u8; 32],
+    /// Whether the launcher encrypts its connections, which that of release 0.1.0 does not.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_encrypted: bool,
 }
 
 impl Record for ContactRecord {

@@ -55,6 +55,12 @@ pub struct Identity {
 pub struct HostFacts {
     /// The processor's flags, as `/proc/cpuinfo` names them.
     pub cpu_features: BTreeSet<String>,
+    /// Its further flags, which `--ckpoint-cpu` has hidden from the job.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub hidden_cpu_features: BTreeSet<String>,
+    /// The room that the C library's loader makes for `xsave`, if a processor with more registers would write past it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub xsave_bytes: Option<u32>,
     /// The kernel's release, as `uname -r` gives it.
     pub kernel: String,
     /// CRIU's major, minor and patch numbers.

@@ -161,6 +161,9 @@ pub struct Note {
     pub is_of_kept_file: bool,
     /// The host's clock, in nanoseconds since 1970.
     pub time: i64,
+    /// By how many nanoseconds the clock of the path's file system was ahead of the host's.
+    #[serde(default)]
+    pub clock_lead: i64,
     /// What the job was about to do.
     pub intent: Intent,
     /// What was at the path.
@@ -325,6 +328,7 @@ mod tests {
             path: ByteBuf::from(path),
             is_of_kept_file: false,
             time: 1,
+            clock_lead: 0,
             intent: Intent::Name,
             before: Before::Absent,
             contents: None,

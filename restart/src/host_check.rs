@@ -1,4 +1,4 @@
-//! Whether a host can carry a saved node.
+//! Whether a host can carry a saved node. What the job needs of its kernel is checked with the images, by `ckpt_lib`.
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
@@ -7,11 +7,13 @@ use ckpt_lib::coordinator::{AllGather, Coordinator, all_gather};
 use ckpt_lib::criu::Version;
 use ckpt_lib::doubt::{Doubt, Doubts};
 use ckpt_lib::{host, memory};
+use std::collections::BTreeSet;
 
 /// Fails with each way in which this host, with its version of `criu`, falls short of what `saved` needs.
 /// Of those that are `accepted` the user is only told. All nodes do this at once.
 pub fn check_host(saved: &NodeRecord, criu: Version, accepted: &Doubts, coordinator: &dyn Coordinator) -> Result<()> {
-    let mut shortfalls = differences(&saved.host, &host::facts(criu)?);
+    let here = host::facts(criu)?;
+    let mut shortfalls = differences(&saved.host, &here);
     shortfalls.extend(memory_shortfall(saved.memory_bytes, coordinator)?.map(|text| (Doubt::Memory, text)));
     let (tolerated, refused): (Vec<_>, Vec<_>) =
         shortfalls.into_iter().partition(|(doubt, _)| accepted.contains(*doubt));
@@ -22,6 +24,13 @@ pub fn check_host(saved: &NodeRecord, criu: Version, accepted: &Doubts, coordina
     ensure!(refused.is_empty(), "{}. Choose other hosts, or try anyway with {doubts} or --force", describe(&refused));
     if !tolerated.is_empty() {
         coordinator.notify(format!("restarting by force, although {}", describe(&tolerated)));
+    }
+    let hidden = lacking(&saved.host.hidden_cpu_features, &here);
+    if !hidden.is_empty() {
+        coordinator.notify(format!(
+            "its CPU lacks {hidden}. --ckpoint-cpu has hidden that from the job, but code that asks the processor itself \
+             may end with SIGILL"
+        ));
     }
     Ok(())
 }
@@ -40,19 +49,21 @@ fn memory_shortfall(memory_bytes: u64, nodes: &dyn AllGather) -> Result<Option<S
 /// The ways in which the host `here` is older or poorer than the one that took the checkpoint.
 fn differences(saved: &HostFacts, here: &HostFacts) -> Vec<(Doubt, String)> {
     let mut differences = Vec::new();
-    let missing: Vec<&str> = saved.cpu_features.difference(&here.cpu_features).map(String::as_str).collect();
+    let missing = lacking(&saved.cpu_features, here);
     if !missing.is_empty() {
-        differences.push((Doubt::Cpu, format!("its CPU lacks {}, which the job may be using", missing.join(", "))));
+        let text = format!(
+            "its CPU lacks {missing}, which the job may be using, as it was launched with no lower --ckpoint-cpu"
+        );
+        differences.push((Doubt::Cpu, text));
     }
-    if kernel_series(&here.kernel) < kernel_series(&saved.kernel) {
-        differences.push((
-            Doubt::Kernel,
-            format!("its kernel ({}) is older than the checkpoint's ({})", here.kernel, saved.kernel),
-        ));
+    if saved.xsave_bytes.is_some() && saved.xsave_bytes < here.xsave_bytes {
+        let text = "its CPU has more registers than the job's C library makes room for on the stack (xsave), as the job \
+                    was launched without LD_BIND_NOW=1";
+        differences.push((Doubt::Cpu, text.into()));
     }
     let criu_here = Version::from(here.criu);
     let criu_saved = Version::from(saved.criu);
-    // As with a kernel, the patch number does not count.
+    // The patch number does not count.
     if (criu_here.0, criu_here.1) < (criu_saved.0, criu_saved.1) {
         differences
             .push((Doubt::Criu, format!("its CRIU ({criu_here}) is older than the checkpoint's ({criu_saved})")));
@@ -60,13 +71,9 @@ fn differences(saved: &HostFacts, here: &HostFacts) -> Vec<(Doubt, String)> {
     differences
 }
 
-/// The first two numbers of a kernel's release. Its interface changes only with those.
-fn kernel_series(release: &str) -> Vec<u32> {
-    release
-        .split(|character: char| !character.is_ascii_digit())
-        .take(2)
-        .filter_map(|number| number.parse().ok())
-        .collect()
+/// Lists those of `features` that the processor `here` lacks.
+fn lacking(features: &BTreeSet<String>, here: &HostFacts) -> String {
+    features.difference(&here.cpu_features).map(String::as_str).collect::<Vec<_>>().join(", ")
 }
 
 #[cfg(test)]
@@ -78,6 +85,7 @@ mod tests {
             cpu_features: features.iter().map(|&name| name.into()).collect(),
             kernel: kernel.into(),
             criu: criu.into(),
+            ..HostFacts::default()
         }
     }
 
@@ -87,13 +95,16 @@ mod tests {
         let new = facts(&["avx2", "avx512f"], "6.10-rc1", Version(4, 10, 0));
         assert_eq!(differences(&old, &new), []);
         assert_eq!(differences(&old, &facts(&["avx2"], "6.9.1", Version(4, 2, 0))), []);
-        assert_eq!(
-            differences(&new, &old),
-            [
-                (Doubt::Cpu, "its CPU lacks avx512f, which the job may be using".into()),
-                (Doubt::Kernel, "its kernel (6.9.12-generic) is older than the checkpoint's (6.10-rc1)".into()),
-                (Doubt::Criu, "its CRIU (4.2.1) is older than the checkpoint's (4.10.0)".into()),
-            ]
-        );
+        let [(Doubt::Cpu, cpu), (Doubt::Criu, criu)] = &differences(&new, &old)[..] else { panic!() };
+        assert!(cpu.starts_with("its CPU lacks avx512f, which the job may be using"), "{cpu}");
+        assert_eq!(criu, "its CRIU (4.2.1) is older than the checkpoint's (4.10.0)");
+    }
+
+    #[test]
+    fn only_a_larger_xsave_area_than_the_job_has_room_for_is_refused() {
+        let with = |xsave_bytes| HostFacts { xsave_bytes, ..HostFacts::default() };
+        let is_refused = |saved, here| !differences(&with(saved), &with(Some(here))).is_empty();
+        assert!(is_refused(Some(832), 2688));
+        assert!(!is_refused(Some(2688), 832) && !is_refused(Some(832), 832) && !is_refused(None, 2688));
     }
 }

@@ -62,8 +62,13 @@ fn means_full(cause: &io::Error) -> bool {
 }
 
 fn remedy(cause: &io::Error) -> &'static str {
-    match means_full(cause) {
-        true => "; the disk is full: free some space, run `ckpt prune`, or keep fewer checkpoints with --ckpoint-keep",
-        false => "",
+    match cause.kind() {
+        io::ErrorKind::StorageFull => {
+            "; the disk is full: free some space, run `ckpt prune`, or keep fewer checkpoints with --ckpoint-keep"
+        }
+        io::ErrorKind::QuotaExceeded => {
+            "; your quota is used up: remove files, run `ckpt prune`, or keep fewer checkpoints with --ckpoint-keep"
+        }
+        _ => "",
     }
 }

@@ -14,6 +14,7 @@
 mod backend;
 mod buffer;
 mod chunk;
+mod command;
 mod compat;
 mod error;
 mod index;
@@ -23,6 +24,7 @@ mod manifest;
 mod names;
 mod pack;
 mod prune;
+mod quota;
 mod read_ahead;
 mod reader;
 mod store;

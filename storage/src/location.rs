@@ -30,6 +30,13 @@ pub(crate) struct Bucket {
     pub variables: BTreeMap<String, String>,
 }
 
+impl Bucket {
+    /// Returns a variable's value. An empty variable counts as unset.
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.variables.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+}
+
 impl Location {
     /// Parses a directory or an S3 URL. S3 settings come from this process's `AWS_*` variables.
     pub fn parse(text: &OsStr) -> Result<Self> {

@@ -8,6 +8,7 @@ use crate::{
     index::Index,
     location::LocationKind,
     names::{self, DataFileKind},
+    quota,
 };
 use ckpt_format::store::MAX_RECORD_BYTES;
 use std::{
@@ -129,12 +130,14 @@ impl Store {
         Manifest::decode(num, &bytes).map_err(self.decode_error(&key))
     }
 
-    /// The free space of the prefix's file system. Returns `None` on S3, and where the file system does not say.
+    /// The space that the user can still fill in the prefix: what is free, or what is left of a quota if that is less.
+    /// Returns `None` on S3, and where the file system does not say.
     pub fn free_bytes(&self) -> Result<Option<u64>> {
         let Some(path) = self.location.directory() else { return Ok(None) };
         let space = nix::sys::statvfs::statvfs(path).map_err(io::Error::from);
         let space = space.map_err(self.io_error("find the free space of", ""))?;
-        Ok((space.blocks() > 0).then(|| space.blocks_available().saturating_mul(space.fragment_size())))
+        let on_disk = (space.blocks() > 0).then(|| space.blocks_available().saturating_mul(space.fragment_size()));
+        Ok(on_disk.into_iter().chain(quota::bytes_left(path)).min())
     }
 
     /// Writes a note, durably and in one step. A note is a small named file that belongs to no checkpoint.

@@ -2,7 +2,7 @@
 
 use super::{
     option_variables,
-    options::{RestartOptions, RunOptions},
+    options::{DoctorOptions, RestartOptions, RunOptions},
 };
 use crate::commands;
 use clap::{ArgAction, Args, CommandFactory, Parser, Subcommand, ValueHint};
@@ -105,10 +105,11 @@ pub enum Action {
     /// Remove old checkpoints, and what failed ones left behind
     #[command(after_help = "Example:\n  ckpt prune --ckpoint-keep 2 --dry-run")]
     Prune(WithJson<commands::prune::Args>),
-    /// Checkpoint and restore a small process on each host, and on its GPU, and say what is wrong
-    #[command(after_help = "Example:\n  ckpt doctor -f hosts --ckpoint-prefix /scratch/run1\n\n\
+    /// Checkpoint and restore a small process on each host and its GPU, and a program if one is given
+    #[command(after_help = "Examples:\n  ckpt doctor -f hosts --ckpoint-prefix /scratch/run1\n  \
+        ckpt doctor -f hosts -n 4 ./app small.in\n\n\
         The exit status is 0 if every check passes, and 1 if one fails.")]
-    Doctor(Box<WithJson<super::options::HostOptions>>),
+    Doctor(Box<WithJson<DoctorOptions>>),
     /// Unpack a CRIU that works into a private folder, from Debian's packages, without root
     SetupCriu {
         /// Where to put it; by default ${XDG_DATA_HOME:-~/.local/share}/ckpt/criu, where ckpt looks first
@@ -133,6 +134,9 @@ pub enum Action {
         /// Hold an array on a GPU, in place of a socket
         #[arg(long)]
         gpu: bool,
+        /// Only print what this host has and lacks
+        #[arg(long)]
+        features: bool,
     },
 }
 

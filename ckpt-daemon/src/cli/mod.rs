@@ -17,7 +17,7 @@ mod values;
 mod words;
 
 use crate::{
-    commands::{self, Common},
+    commands::{self, Common, doctor::UsersProgram},
     driver,
     job::{EXIT_FAILED, variables::Variables},
     report::{
@@ -27,6 +27,7 @@ use crate::{
 };
 use anyhow::Result;
 use grammar::Action;
+use options::DoctorOptions;
 use parse::Parsed;
 
 /// The options of `ckpt doctor` that are passed on to its trial jobs.
@@ -66,15 +67,18 @@ fn run_command(Parsed { cli, given, programs, as_mpiexec }: Parsed, variables: &
         Action::Verify(command) => commands::verify::run(&common(command.json)?, &command.args),
         Action::Prune(command) => commands::prune::run(&common(command.json)?, &command.args),
         Action::Doctor(command) => {
-            let named = host_selection::named_hosts(&command.args, variables)?;
-            let hosts = host_selection::or_this_host(named, None)?;
+            let named = host_selection::named_hosts(&command.args.hosts, variables)?;
+            let hosts = host_selection::or_this_host(named, command.args.hosts.ppn)?;
             let for_trials = given.iter().filter(|given| TRIAL_OPTIONS.contains(&given.long.as_str()));
             let options: Vec<_> = for_trials.map(words::GivenOption::canonical).collect();
-            let (report, status) = commands::doctor::run(&common(command.json)?, hosts, &options)?;
+            let DoctorOptions { program: argv, np: ranks, run_for, .. } = command.args.clone();
+            let program = (!argv.is_empty()).then(|| UsersProgram { argv, ranks, hosts: hosts.clone(), run_for });
+            let (report, status) = commands::doctor::run(&common(command.json)?, hosts, &options, program)?;
             print_bytes(report.as_bytes()).map(|()| status)
         }
-        Action::Probe { gpu: false } => commands::doctor::probe::run(),
-        Action::Probe { gpu: true } => commands::doctor::probe::run_on_gpu(),
+        Action::Probe { features: true, .. } => commands::doctor::probe::report_features(),
+        Action::Probe { gpu: false, .. } => commands::doctor::probe::run(),
+        Action::Probe { gpu: true, .. } => commands::doctor::probe::run_on_gpu(),
         Action::SetupCriu { folder } => commands::setup_criu::run(folder.as_deref()),
         Action::Completions { shell } => print_bytes(&manual::completions(*shell)).map(|()| 0),
         Action::Manpages { folder } => manual::write_pages(folder).map(|()| 0),

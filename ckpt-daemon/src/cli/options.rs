@@ -3,7 +3,7 @@
 use super::values::{self, Mapping, StdinRank, Universe, Words};
 use crate::job::{Starter, binding::Binding, settings::Interval};
 use ckpt_abi::message::Mpi;
-use ckpt_lib::doubt::Doubt;
+use ckpt_lib::{doubt::Doubt, host::Baseline};
 use clap::{ArgGroup, Args, ValueHint, builder::BoolishValueParser};
 use std::{
     ffi::OsString,
@@ -191,6 +191,9 @@ pub struct JobOptions {
     /// The program's MPI library; by default it is told from the program
     #[arg(long, value_name = "LIBRARY", value_parser = values::mpi())]
     pub mpi: Option<Mpi>,
+    /// Keep the job's libraries to this level of processor, so that it can be restarted on older hosts
+    #[arg(long, value_name = "LEVEL", value_parser = values::baseline())]
+    pub ckpoint_cpu: Option<Baseline>,
     /// Bind ranks to none, rr, user:0+1,2+3, or to a hwthread, core, l3cache, numa or socket, as in core:2
     #[arg(long, value_name = "WHAT", alias = "binding", value_parser = values::binding)]
     pub bind_to: Option<Binding>,
@@ -281,4 +284,19 @@ pub struct RestartOptions {
     pub np: Option<u32>,
     #[command(flatten)]
     pub launch: LaunchOptions,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct DoctorOptions {
+    /// Also run this program, checkpoint it and restart it; it writes its files as in any run
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    pub program: Vec<OsString>,
+    /// The number of the program's ranks; by default one for each slot
+    #[arg(long, short = 'n', value_name = "N", value_parser = values::ranks, requires = "program")]
+    pub np: Option<u32>,
+    /// How long the program runs before each of its two checkpoints
+    #[arg(long, value_name = "TIME", value_parser = values::duration, default_value = "10s")]
+    pub run_for: Duration,
+    #[command(flatten)]
+    pub hosts: HostOptions,
 }

@@ -11,8 +11,8 @@ use super::{
 use crate::{
     hosts::{self, MAX_RANKS, place},
     job::{
-        Expected, Host, Job, NamedVariables, OutputOptions, Request, Start, binding::Binding, settings::Settings,
-        variables::Variables,
+        Expected, Host, Job, NamedVariables, OutputOptions, Request, Start, binding::Binding, cpu_baseline,
+        settings::Settings, variables::Variables,
     },
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -196,6 +196,9 @@ fn world(
             wdir: absolute(section.wdir.as_deref().unwrap_or(".".as_ref()))?,
             ranks: section.np.filter(|&ranks| ranks > 0).unwrap_or(total_slots(section_hosts)),
         });
+    }
+    if let Some(baseline) = job.ckpoint_cpu {
+        programs.iter_mut().for_each(|program| cpu_baseline::apply(baseline, program));
     }
     let ranks = programs.iter().fold(0u32, |sum, program| sum.saturating_add(program.ranks));
     ensure!(ranks <= MAX_RANKS, "the job has more than the limit of {MAX_RANKS} ranks");

@@ -10,7 +10,7 @@ use crate::{
     },
 };
 use ckpt_abi::message::Mpi;
-use ckpt_lib::doubt::Doubt;
+use ckpt_lib::{doubt::Doubt, host::Baseline};
 use clap::builder::{OsStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use std::{
     ffi::{OsStr, OsString},
@@ -190,6 +190,11 @@ pub fn assignment() -> impl TypedValueParser<Value = (OsString, OsString)> {
         (name, Some(value)) if !name.is_empty() => Ok((name.to_owned(), value.to_owned())),
         _ => Err("give a variable's name and then its value"),
     })
+}
+
+pub fn baseline() -> impl TypedValueParser<Value = Baseline> {
+    let names = PossibleValuesParser::new(Baseline::ALL.map(Baseline::name));
+    names.try_map(|name| Baseline::ALL.into_iter().find(|level| level.name() == name).ok_or("there is no such level"))
 }
 
 pub fn doubt() -> impl TypedValueParser<Value = Doubt> {

@@ -1,6 +1,7 @@
 //! The launcher's end of the calls that `ckpt checkpoint` and `ckpt status` make.
 
 use super::{
+    connection::{Connection, write_frame},
     inbox::{Caller, Inbox, Input},
     port::Port,
 };
@@ -14,14 +15,9 @@ use crate::{
     supervisor::action::CommandId,
 };
 use anyhow::Result;
-use ckpt_abi::frame;
 use serde::Deserialize;
 use std::{collections::HashMap, io};
-use tokio::{
-    io::AsyncWriteExt,
-    net::TcpStream,
-    sync::oneshot::{self, error::TryRecvError},
-};
+use tokio::sync::oneshot::{self, error::TryRecvError};
 
 /// The first message on the port for commands.
 #[derive(Deserialize)]
@@ -52,19 +48,19 @@ pub fn open_port(settings: &Settings, inbox: Inbox) -> Result<(Port, Contact)> {
     let mut addresses = address::outward(settings.iface.as_deref())?;
     addresses.push(LOOPBACK);
     let addresses = addresses.into_iter().map(|ip| (ip, port.number()).into()).collect();
-    let contact = Contact { addresses, secret: port.secret().clone() };
+    let contact = Contact { addresses, secret: port.secret().clone(), is_encrypted: true };
     Ok((port, contact))
 }
 
-async fn serve(question: Question, mut stream: TcpStream, inbox: Inbox) -> io::Result<()> {
+async fn serve(question: Question, mut stream: Connection, inbox: Inbox) -> io::Result<()> {
     let (answer_sender, mut answer) = oneshot::channel();
     let (_serving, served) = oneshot::channel();
     inbox.send_input(Input::Command(question, Caller { answer: answer_sender, served }));
     loop {
         match tokio::time::timeout(KEEP_ALIVE, &mut answer).await {
-            Ok(Ok(answer)) => return stream.write_all(&frame::encode(&answer)?).await,
+            Ok(Ok(answer)) => return write_frame(&mut stream, &answer).await,
             Ok(Err(_)) => return Ok(()),
-            Err(_) => stream.write_all(&frame::encode(&Answer::Working)?).await?,
+            Err(_) => write_frame(&mut stream, &Answer::Working).await?,
         }
     }
 }

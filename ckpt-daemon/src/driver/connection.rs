@@ -5,28 +5,47 @@ use crate::{
     supervisor::event::{Disconnection, ProxyEvent},
 };
 use ckpt_abi::{frame, message::NodeId};
-use serde::de::DeserializeOwned;
+use ckpt_lib::secure::{Decryptor, Encryptor, Keys, SecureStream};
+use serde::{Serialize, de::DeserializeOwned};
 use std::io;
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter},
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufWriter},
     net::{TcpStream, tcp::WriteHalf},
     sync::mpsc::{UnboundedReceiver, unbounded_channel},
 };
 
-/// A connection on which a proxy has said hello.
-pub type ProxyCall = (Hello, TcpStream);
+const READ_BYTES: usize = 8 << 10;
 
-pub async fn read_frame<M: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<M> {
-    let mut header = [0; frame::HEADER_BYTES];
-    stream.read_exact(&mut header).await?;
-    let mut body = vec![0; frame::body_length(header)?];
-    stream.read_exact(&mut body).await?;
-    frame::from_bytes(&body)
+/// A connection that one of the launcher's ports has admitted.
+pub type Connection = SecureStream<TcpStream>;
+
+/// A connection on which a proxy has said hello.
+pub type ProxyCall = (Hello, Connection);
+
+pub async fn read_frame<M: DeserializeOwned>(
+    socket: &mut (impl AsyncRead + Unpin),
+    decryptor: &mut Decryptor,
+) -> io::Result<M> {
+    let mut bytes = [0; READ_BYTES];
+    loop {
+        if let Some(message) = decryptor.take_frame()? {
+            return Ok(message);
+        }
+        match socket.read(&mut bytes).await? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            count => decryptor.receive(&bytes[..count])?,
+        }
+    }
+}
+
+pub async fn write_frame(connection: &mut Connection, message: &impl Serialize) -> io::Result<()> {
+    let records = connection.keys.encryptor.encrypt(&frame::encode(message)?);
+    connection.socket.write_all(&records).await
 }
 
 /// Tells a proxy that is no longer wanted to end.
-pub fn turn_away(mut stream: TcpStream) {
-    tokio::spawn(async move { stream.write_all(&frame::encode(&Welcome::Dismissed)?).await });
+pub fn turn_away(mut connection: Connection) {
+    tokio::spawn(async move { write_frame(&mut connection, &Welcome::Dismissed).await });
 }
 
 /// What outlasts each of a proxy's connections.
@@ -65,17 +84,17 @@ impl Link {
                 }
                 Some(call) = calls.recv() => Some(call),
             };
-            link::reset_on_close(&stream);
+            link::reset_on_close(&stream.socket);
             drop(stream);
             next_call = if newer_call.is_some() { newer_call } else { calls.recv().await };
         }
     }
 
     /// This may be cancelled at any point: a message counts as received once reported, and as sent once in the outbox.
-    async fn serve(&mut self, stream: &mut TcpStream, proxy_has: u64, report: &impl Fn(ProxyEvent)) -> Disconnection {
+    async fn serve(&mut self, stream: &mut Connection, proxy_has: u64, report: &impl Fn(ProxyEvent)) -> Disconnection {
         let Self { node, frames, outbox, received } = self;
-        let (reader, writer) = stream.split();
-        let mut reader = BufReader::new(reader);
+        let (mut reader, writer) = stream.socket.split();
+        let Keys { encryptor, decryptor } = &mut stream.keys;
         let welcome = frame::encode(&Welcome::Accepted { received: *received }).expect("a number can be encoded");
         let mut first_frames = vec![Frame::from(welcome)];
         match outbox.resend_after(proxy_has) {
@@ -86,7 +105,7 @@ impl Link {
         // The kernel reports a connection's error to only one call. After a write has had it, a read sees a plain end.
         let mut has_failed = false;
         let writing = async {
-            if let Err(error) = write_frames(writer, first_frames, frames, outbox, acknowledgements).await {
+            if let Err(error) = write_frames(writer, encryptor, first_frames, frames, outbox, acknowledgements).await {
                 // These two only say that the proxy had closed its side.
                 has_failed = !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::NotConnected);
             }
@@ -95,7 +114,7 @@ impl Link {
         };
         let reading = async {
             loop {
-                let acknowledgement = match read_frame(&mut reader).await {
+                let acknowledgement = match read_frame(&mut reader, decryptor).await {
                     Ok(Packet::Message(message)) => {
                         *received += 1;
                         report(ProxyEvent::Message(*node, message));
@@ -124,6 +143,7 @@ impl Link {
 
 async fn write_frames(
     stream: WriteHalf<'_>,
+    encryptor: &mut Encryptor,
     first_frames: Vec<Frame>,
     frames: &mut UnboundedReceiver<Frame>,
     outbox: &mut Outbox,
@@ -131,7 +151,7 @@ async fn write_frames(
 ) -> io::Result<()> {
     let mut stream = BufWriter::new(stream);
     for frame in first_frames {
-        stream.write_all(&frame).await?;
+        stream.write_all(&encryptor.encrypt(&frame)).await?;
     }
     loop {
         if frames.is_empty() {
@@ -141,10 +161,10 @@ async fn write_frames(
             frame = frames.recv() => {
                 let Some(frame) = frame else { return stream.shutdown().await };
                 outbox.push(frame.clone());
-                stream.write_all(&frame).await?;
+                stream.write_all(&encryptor.encrypt(&frame)).await?;
             }
             Some(acknowledgement) = acknowledgements.recv() => match acknowledgement {
-                Acknowledgement::ToSend(frame) => stream.write_all(&frame).await?,
+                Acknowledgement::ToSend(frame) => stream.write_all(&encryptor.encrypt(&frame)).await?,
                 Acknowledgement::Received(count) => outbox.acknowledge(count),
             },
         }

@@ -50,7 +50,7 @@ fn to_record(state: JobState, folders: Option<JobFolders>) -> JobRecord {
         redirected,
         open_lines: open_lines.into_iter().map(|(rank, stream)| (rank, stream == Stream::Stderr)).collect(),
         folders,
-        cost: state.cost.map(|Cost { pause, total }| stored::Cost { pause, total }),
+        cost: state.cost.map(|Cost { pause, total, drain }| stored::Cost { pause, total, drain }),
     }
 }
 
@@ -75,7 +75,7 @@ fn from_record(record: JobRecord) -> JobState {
             redirected: record.redirected,
             open_lines,
         },
-        cost: record.cost.map(|stored::Cost { pause, total }| Cost { pause, total }),
+        cost: record.cost.map(|stored::Cost { pause, total, drain }| Cost { pause, total, drain }),
     }
 }
 

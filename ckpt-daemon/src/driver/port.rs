@@ -1,11 +1,12 @@
 //! The launcher's ports: one for its proxies, and one for commands such as `ckpt checkpoint`.
 
-use super::connection::read_frame;
+use super::connection::{Connection, read_frame};
 use crate::protocol::message::Callback;
 use anyhow::{Context, Result};
 use ckpt_lib::{
     listener::{Limits, Listener},
     secret::Secret,
+    secure::SecureStream,
 };
 use serde::de::DeserializeOwned;
 use std::{io, ops::RangeInclusive, time::Duration};
@@ -27,7 +28,7 @@ impl Port {
     /// `serve` runs as a task for each caller that has proved the secret and sent a first message.
     pub fn open<M, F>(
         range: Option<RangeInclusive<u16>>,
-        serve: impl FnOnce(M, TcpStream) -> F + Clone + Send + Sync + 'static,
+        serve: impl FnOnce(M, Connection) -> F + Clone + Send + Sync + 'static,
     ) -> Result<Self>
     where
         M: DeserializeOwned + Send,
@@ -66,9 +67,10 @@ impl Port {
     }
 }
 
-async fn first_message<M: DeserializeOwned>(stream: std::net::TcpStream) -> io::Result<(M, TcpStream)> {
-    stream.set_nonblocking(true)?;
-    let mut stream = TcpStream::from_std(stream)?;
-    let message = read_frame(&mut stream).await?;
-    Ok((message, stream))
+async fn first_message<M: DeserializeOwned>(stream: SecureStream<std::net::TcpStream>) -> io::Result<(M, Connection)> {
+    let SecureStream { socket, mut keys } = stream;
+    socket.set_nonblocking(true)?;
+    let mut socket = TcpStream::from_std(socket)?;
+    let message = read_frame(&mut socket, &mut keys.decryptor).await?;
+    Ok((message, Connection { socket, keys }))
 }

@@ -137,7 +137,7 @@ impl ProxyIo {
         tracing::debug!("node {node} has connected");
         let event = self.unconnected.remove(&node).map(|frames| {
             self.start_link(node, frames);
-            let connected = ProxyEvent::Connected { node, is_remote: is_remote(&stream) };
+            let connected = ProxyEvent::Connected { node, is_remote: is_remote(&stream.socket) };
             Event::Session(self.session, SessionEvent::Proxy(connected))
         });
         if let Some((calls, latest)) = self.calls.get_mut(&node)

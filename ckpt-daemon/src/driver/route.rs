@@ -1,7 +1,8 @@
 //! Finds out how each host is reached, and at which addresses its proxy can reach the launcher.
 
 use crate::{
-    job::{Host, Starter, settings::Settings},
+    hosts::slurm::components,
+    job::{Host, Starter, settings::Settings, variables::Variables},
     protocol::address::{self, LOOPBACK},
     slurm,
 };
@@ -17,7 +18,8 @@ use std::{
 pub enum StartMethod {
     Fork,
     Ssh,
-    Srun,
+    /// The number is that of the hosts' component, in a heterogeneous job.
+    Srun(Option<usize>),
 }
 
 /// A host, and the nodes that it carries.
@@ -57,7 +59,7 @@ pub fn find(nodes: &BTreeMap<NodeId, Host>, suspect_hosts: &BTreeSet<String>, se
         StarterGroup { method: if forks { StartMethod::Fork } else { StartMethod::Ssh }, hosts: vec![entry] }
     };
     let groups = match starter {
-        Starter::Slurm => srun_groups(hosts, suspect_hosts),
+        Starter::Slurm => srun_groups(hosts, suspect_hosts)?,
         Starter::Fork | Starter::Ssh => hosts.into_iter().map(own_starter).collect(),
     };
     Ok(Route { addresses, groups })
@@ -88,9 +90,21 @@ fn choose_starter(hosts: &[HostNodes], has_remote_host: bool, settings: &Setting
 }
 
 /// A suspect host gets an srun of its own: srun refuses a whole step for one dead node, and would not say which.
-fn srun_groups(hosts: Vec<HostNodes>, suspect_hosts: &BTreeSet<String>) -> Vec<StarterGroup> {
-    let (suspect, others): (Vec<_>, Vec<_>) =
-        hosts.into_iter().partition(|(host, _)| suspect_hosts.contains(&host.name));
-    let groups = suspect.into_iter().map(|host| vec![host]).chain([others]);
-    groups.filter(|hosts| !hosts.is_empty()).map(|hosts| StarterGroup { method: StartMethod::Srun, hosts }).collect()
+/// So does each component of a heterogeneous job.
+fn srun_groups(hosts: Vec<HostNodes>, suspect_hosts: &BTreeSet<String>) -> Result<Vec<StarterGroup>> {
+    let mut component_of = BTreeMap::new();
+    for (index, component) in components(&Variables::of_this_process(), Some(1))?.into_iter().enumerate() {
+        for host in component {
+            component_of.entry(host.name).or_insert(index);
+        }
+    }
+    let mut groups: BTreeMap<_, Vec<HostNodes>> = BTreeMap::new();
+    for (host, nodes) in hosts {
+        let key = (component_of.get(&host.name).copied(), suspect_hosts.get(&host.name));
+        groups.entry(key).or_default().push((host, nodes));
+    }
+    Ok(groups
+        .into_iter()
+        .map(|((component, _), hosts)| StarterGroup { method: StartMethod::Srun(component), hosts })
+        .collect())
 }

@@ -13,8 +13,10 @@ use nix::sys::{
     resource::{Resource, getrlimit, setrlimit},
     signal::Signal,
 };
+use nix::unistd::{getpgrp, tcgetpgrp};
 use std::{
     ffi::{OsStr, OsString},
+    fs::File,
     os::unix::{
         ffi::{OsStrExt, OsStringExt},
         process::CommandExt,
@@ -79,7 +81,7 @@ pub fn command(method: StartMethod, hosts: &[Host], program: &Path, settings: &S
             Ok(command)
         }
         StartMethod::Ssh => ssh_command(&hosts[0], program, settings),
-        StartMethod::Srun => Ok(srun_command(hosts, program, settings)),
+        StartMethod::Srun(component) => Ok(srun_command(hosts, component, program, settings)),
     }
 }
 
@@ -93,6 +95,9 @@ fn ssh_command(host: &Host, program: &Path, settings: &Settings) -> Result<Comma
         command.args(["-x", "-T", "-o", &format!("ConnectTimeout={seconds}")]);
         // ssh refuses our command if the user's settings have one too. Before 7.6 it knows of no such setting.
         command.args(["-o", "IgnoreUnknown=RemoteCommand", "-o", "RemoteCommand=none"]);
+        if !can_prompt() {
+            command.args(["-o", "BatchMode=yes"]);
+        }
     }
     if let Some(user) = &host.user {
         command.args(["-l", user]);
@@ -103,9 +108,16 @@ fn ssh_command(host: &Host, program: &Path, settings: &Settings) -> Result<Comma
     Ok(command)
 }
 
-fn srun_command(hosts: &[Host], program: &Path, settings: &Settings) -> Command {
+/// Whether somebody would see ssh ask for a password. In the background of a terminal it would wait in silence.
+fn can_prompt() -> bool {
+    let foreground = File::open("/dev/tty").ok().and_then(|terminal| tcgetpgrp(terminal).ok());
+    foreground == Some(getpgrp()) || (foreground.is_none() && std::env::var_os("SSH_ASKPASS").is_some())
+}
+
+fn srun_command(hosts: &[Host], component: Option<usize>, program: &Path, settings: &Settings) -> Command {
     let mut command = Command::new(settings.launcher_exec.as_deref().unwrap_or(OsStr::new("srun")));
     let names: Vec<&str> = hosts.iter().map(|host| host.name.as_str()).collect();
+    command.args(component.map(|index| format!("--het-group={index}")));
     command.args([format!("--nodes={}", names.len()), format!("--ntasks={}", names.len())]);
     command.args([&format!("--nodelist={}", names.join(",")), "--ntasks-per-node=1"]);
     // Each proxy gets all that the job has on its node, even while the step of a lost node lingers.
@@ -114,9 +126,14 @@ fn srun_command(hosts: &[Host], program: &Path, settings: &Settings) -> Command 
     command.args(["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--quiet"]);
     for inherited in NOT_FOR_SRUN {
         command.env_remove(inherited);
+        if let Some(index) = component {
+            command.env_remove(format!("{inherited}_HET_GROUP_{index}"));
+        }
     }
     command.args(settings.launcher_args.iter().flatten()).arg(program);
-    match std::env::var_os("SLURMD_NODENAME").filter(|_| settings.requeue == Some(true)) {
+    // Only the first component has the launcher's node among its own.
+    let stands_by = settings.requeue == Some(true) && component.unwrap_or(0) == 0;
+    match std::env::var_os("SLURMD_NODENAME").filter(|_| stands_by) {
         Some(launcher_node) => command.arg("standby").arg(launcher_node),
         None => command.arg("proxy"),
     };
@@ -171,7 +188,7 @@ pub fn spawn(
     let mut child = command.kill_on_drop(true).spawn().with_context(|| format!("cannot run {program:?}"))?;
     let mut stdin = child.stdin.take().context("the starter has no stdin")?;
     let stderr = child.stderr.take().context("the starter has no stderr")?;
-    let is_srun = method == StartMethod::Srun;
+    let is_srun = matches!(method, StartMethod::Srun(_));
     let srun_pid = child.id().filter(|_| is_srun);
 
     let (keep_input, input_released) = oneshot::channel();

@@ -1,6 +1,7 @@
 //! What the user asked for, in a form that does not depend on how the command line spelt it.
 
 pub mod binding;
+pub mod cpu_baseline;
 pub mod record;
 pub mod settings;
 pub mod variables;

@@ -7,8 +7,12 @@ mod tests;
 mod transports;
 
 use crate::job::{Job, settings::Settings};
-use anyhow::{Result, bail};
-use ckpt_abi::{call::PMIX_VARIABLE, message::Mpi};
+use anyhow::{Result, bail, ensure};
+use ckpt_abi::{
+    call::PMIX_VARIABLE,
+    message::{Mpi, World},
+};
+use ckpt_lib::host;
 use std::{fs, path::Path};
 use transports::{Transports, set_default};
 
@@ -36,7 +40,7 @@ pub fn prepare(job: &mut Job, settings: &Settings) -> Result<Vec<String>> {
     let pmix = found.iter().find_map(|library| library.pmix.as_ref());
     let transports = Transports {
         mpi: world.mpi,
-        cross_memory_attach: cross_memory_attach_is_free(),
+        cross_memory_attach: host::has_cross_memory_attach(),
         xpmem: Path::new("/dev/xpmem").exists(),
         gpus: settings.saves_gpus(),
     };
@@ -56,9 +60,16 @@ pub fn prepare(job: &mut Job, settings: &Settings) -> Result<Vec<String>> {
     Ok(unused_rdma_notice(&idle_devices).into_iter().collect())
 }
 
-/// Whether ranks can read each other's memory with no permission from Yama, which not every library asks for.
-fn cross_memory_attach_is_free() -> bool {
-    fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").map_or(true, |scope| scope.trim() == "0")
+/// Refuses a host on which a node's `ranks` could not go on reading each other's memory.
+pub fn check_restart_host(world: &World, ranks: usize) -> Result<()> {
+    let may_read_memory = ranks > 1 && world.programs.iter().any(transports::has_cross_memory_attach);
+    ensure!(
+        !(may_read_memory && host::forbids_cross_memory_attach()),
+        "its kernel.yama.ptrace_scope forbids cross-memory attach, which the job's MPI library may be using. Choose other \
+         hosts, or try anyway with --ckpoint-accept kernel. A job that is launched with \
+         CKPT_DISABLE_KERNEL_FEATURES=cross-memory-attach does without it"
+    );
+    Ok(())
 }
 
 fn rdma_devices() -> Vec<String> {

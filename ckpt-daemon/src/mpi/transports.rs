@@ -192,6 +192,13 @@ impl Transports {
     }
 }
 
+/// Whether [`Transports::restrict`] has left cross-memory attach to `program`.
+pub fn has_cross_memory_attach(program: &Program) -> bool {
+    let names_it =
+        |name| setting(program, name).map(|list| words(list.trim_start_matches('^')).any(|word| word == CMA));
+    names_it("UCX_TLS") == Some(true) || names_it("OMPI_MCA_smsc") == Some(false)
+}
+
 /// Sets a variable unless the user has set it.
 pub fn set_default(program: &mut Program, name: &str, value: impl AsRef<OsStr>) {
     if program.variable(name).is_none() {

@@ -4,10 +4,11 @@ use super::address;
 use anyhow::{Context, Result, anyhow, bail};
 use ckpt_abi::{frame, message::Rank};
 use ckpt_format::{Record, contact::ContactRecord};
-use ckpt_lib::secret::Secret;
-use ckpt_storage::Holder;
+use ckpt_lib::{secret::Secret, secure};
+use ckpt_storage::{Channel, Holder};
 use serde::{Deserialize, Serialize};
 use std::{
+    io,
     net::{SocketAddr, TcpStream},
     thread,
     time::Duration,
@@ -20,20 +21,37 @@ pub const KEEP_ALIVE: Duration = Duration::from_secs(2);
 const SILENCE: Duration = Duration::from_secs(30);
 
 /// How commands reach a launcher. It is kept in the lease, which only the prefix's owner can read.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Contact {
     pub addresses: Vec<SocketAddr>,
     pub secret: Secret,
+    /// This is false for a launcher of release 0.1.0.
+    pub is_encrypted: bool,
 }
 
 impl Contact {
     pub fn encode(&self) -> Vec<u8> {
-        ContactRecord { addresses: self.addresses.clone(), secret: self.secret.to_bytes() }.encode()
+        let Self { addresses, secret, is_encrypted } = self.clone();
+        ContactRecord { addresses, secret: secret.to_bytes(), is_encrypted }.encode()
     }
 
     fn decode(bytes: &[u8]) -> Result<Self, ckpt_format::Error> {
-        let ContactRecord { addresses, secret } = ContactRecord::decode(bytes)?;
-        Ok(Self { addresses, secret: Secret::from_bytes(secret) })
+        let ContactRecord { addresses, secret, is_encrypted } = ContactRecord::decode(bytes)?;
+        Ok(Self { addresses, secret: Secret::from_bytes(secret), is_encrypted })
+    }
+
+    fn call(&self, address: SocketAddr) -> io::Result<Box<dyn Channel>> {
+        let mut socket = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?;
+        socket.set_read_timeout(Some(CONNECT_TIMEOUT))?;
+        let same_socket = socket.try_clone()?;
+        let channel: Box<dyn Channel> = if self.is_encrypted {
+            Box::new(secure::call(socket, &self.secret)?)
+        } else {
+            self.secret.greet(&mut socket)?;
+            Box::new(socket)
+        };
+        same_socket.set_read_timeout(Some(SILENCE))?;
+        Ok(channel)
     }
 }
 
@@ -100,7 +118,6 @@ pub fn ask(holder: &Holder, question: Question) -> Result<Answer> {
         Err(_) => bail!("the prefix is held by pid {} on {}, which is not a running job", holder.pid, holder.host),
     };
     let mut stream = connect(&contact, holder).with_context(|| format!("cannot reach {who}"))?;
-    stream.set_read_timeout(Some(SILENCE))?;
     frame::write(&mut stream, &question).with_context(|| format!("cannot reach {who}"))?;
     loop {
         match frame::read(&mut stream).with_context(|| format!("{who} has stopped answering"))? {
@@ -112,18 +129,14 @@ pub fn ask(holder: &Holder, question: Question) -> Result<Answer> {
 }
 
 /// Connects to the launcher. All its addresses are tried at once, since a firewall may drop the packets to some.
-fn connect(contact: &Contact, holder: &Holder) -> Result<TcpStream> {
+fn connect(contact: &Contact, holder: &Holder) -> Result<Box<dyn Channel>> {
     let (sender, results) = crossbeam_channel::unbounded();
     let same_host = holder.host == address::host_name();
     for &address in contact.addresses.iter().filter(|address| same_host || !address.ip().is_loopback()) {
         let sender = sender.clone();
-        let secret = contact.secret.clone();
+        let contact = contact.clone();
         thread::Builder::new().spawn(move || {
-            let greeted = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT).and_then(|mut stream| {
-                stream.set_read_timeout(Some(CONNECT_TIMEOUT))?;
-                secret.greet(&mut stream).map(|()| stream)
-            });
-            let _ = sender.send(greeted.with_context(|| address.to_string()));
+            let _ = sender.send(contact.call(address).with_context(|| address.to_string()));
         })?;
     }
     drop(sender);

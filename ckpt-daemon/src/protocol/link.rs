@@ -1,6 +1,6 @@
 //! Carries messages between the launcher and one proxy, each exactly once, over any number of TCP connections.
 //!
-//! On each connection the proxy proves the secret and sends a [`Hello`], and the launcher answers with a
+//! Each connection is encrypted (`ckpt_lib::secure`). The proxy sends a [`Hello`], and the launcher answers with a
 //! [`Welcome`]. Both say how many messages have arrived so far, and each side sends the rest again from its
 //! [`Outbox`]. Every later frame is a [`Packet`].
 //!

@@ -86,6 +86,8 @@ pub enum ToLauncher {
         /// How many bytes the round or restart has moved.
         bytes: u64,
     },
+    /// With `--ckpoint-local`, an image has taken this long to be copied to the prefix.
+    Drained(Duration),
     /// The proxy was sent SIGTERM. Slurm often signals a job's steps and not its batch script.
     Terminated,
     /// The node cannot go on: its job root has died, say.

@@ -3,6 +3,7 @@
 use crate::protocol::message::Ticket;
 use anyhow::{Context, Result, anyhow};
 use ckpt_lib::secret::Secret;
+use ckpt_lib::secure::{self, SecureStream};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 use std::{io, thread};
@@ -11,7 +12,7 @@ use std::{io, thread};
 const ADDRESS_STAGGER: Duration = Duration::from_millis(250);
 
 /// Tries the addresses in order, without letting one that drops packets hold up the rest.
-pub fn reach_launcher(ticket: &Ticket) -> Result<TcpStream> {
+pub fn reach_launcher(ticket: &Ticket) -> Result<SecureStream<TcpStream>> {
     let (sender, outcomes) = crossbeam_channel::unbounded();
     let mut failures = Vec::new();
     for (index, &address) in ticket.launcher.iter().enumerate() {
@@ -38,10 +39,13 @@ pub fn reach_launcher(ticket: &Ticket) -> Result<TcpStream> {
     )
 }
 
-pub fn connect_and_authenticate(address: SocketAddr, secret: &Secret, timeout: Duration) -> io::Result<TcpStream> {
-    let mut stream = TcpStream::connect_timeout(&address, timeout)?;
+pub fn connect_and_authenticate(
+    address: SocketAddr,
+    secret: &Secret,
+    timeout: Duration,
+) -> io::Result<SecureStream<TcpStream>> {
+    let stream = TcpStream::connect_timeout(&address, timeout)?;
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(timeout))?;
-    secret.greet(&mut stream)?;
-    Ok(stream)
+    secure::call(stream, secret)
 }

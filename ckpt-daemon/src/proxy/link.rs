@@ -5,8 +5,9 @@ use crate::protocol::link::{self, Frame, Hello, Outbox, Packet, ProxyId, Welcome
 use crate::protocol::message::{Callback, ToLauncher, ToProxy};
 use crate::protocol::timing::Timing;
 use ckpt_abi::frame;
+use ckpt_lib::secure::{Encryptor, Keys, SecureStream};
 use crossbeam_channel::{Receiver, Sender, unbounded};
-use std::io::{self, BufReader, ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
@@ -70,17 +71,18 @@ impl Link {
     }
 
     /// Gives each of the launcher's messages to `deliver`, from `stream` and then from the connections after it.
-    pub fn run(&self, mut stream: TcpStream, mut deliver: impl FnMut(ToProxy)) -> LinkEnd {
+    pub fn run(&self, mut stream: SecureStream<TcpStream>, mut deliver: impl FnMut(ToProxy)) -> LinkEnd {
         let mut hello = Hello { proxy: self.proxy, connection: 0, received: 0 };
         let mut cut_off_at = Instant::now();
         loop {
-            let Err(error) = self.serve(&stream, &mut hello, &mut deliver) else { return LinkEnd::Dismissed };
+            let SecureStream { socket, keys } = stream;
+            let Err(error) = self.serve(&socket, keys, &mut hello, &mut deliver) else { return LinkEnd::Dismissed };
             tracing::debug!("node {}: the connection to the launcher has failed: {error}", self.proxy.node);
             if error.kind() == ErrorKind::InvalidData {
                 return LinkEnd::Dismissed;
             }
-            link::reset_on_close(&stream);
-            drop(stream);
+            link::reset_on_close(&socket);
+            drop(socket);
             self.outgoing().writer = None;
             if self.is_cut_off.swap(true, Relaxed) {
                 thread::sleep(self.timing.retry_interval());
@@ -100,13 +102,20 @@ impl Link {
     }
 
     /// Returns `Ok` if the launcher has closed the connection, or dismissed this proxy.
-    fn serve(&self, mut stream: &TcpStream, hello: &mut Hello, deliver: &mut impl FnMut(ToProxy)) -> io::Result<()> {
+    fn serve(
+        &self,
+        mut stream: &TcpStream,
+        keys: Keys,
+        hello: &mut Hello,
+        deliver: &mut impl FnMut(ToProxy),
+    ) -> io::Result<()> {
         stream.set_read_timeout(Some(self.timing.reconnect_after()))?;
         stream.set_write_timeout(Some(self.timing.reconnect_after()))?;
-        frame::write(&mut stream, hello)?;
-        let mut reader = BufReader::new(stream);
+        let Keys { mut encryptor, mut decryptor } = keys;
+        stream.write_all(&encryptor.encrypt(&frame::encode(hello)?))?;
+        let mut reader = decryptor.reader(stream);
         match frame::read(&mut reader)?.ok_or(ErrorKind::UnexpectedEof)? {
-            Welcome::Accepted { received } => self.start_writer(stream.try_clone()?, received)?,
+            Welcome::Accepted { received } => self.start_writer(stream.try_clone()?, encryptor, received)?,
             Welcome::Dismissed => return Ok(()),
         }
         self.is_cut_off.store(false, Relaxed);
@@ -126,18 +135,18 @@ impl Link {
         stream.peer_addr().map(drop)
     }
 
-    fn start_writer(&self, stream: TcpStream, launcher_has: u64) -> io::Result<()> {
+    fn start_writer(&self, stream: TcpStream, encryptor: Encryptor, launcher_has: u64) -> io::Result<()> {
         let (writer, frames) = unbounded();
         let mut outgoing = self.outgoing();
         outgoing.writer = Some(writer);
         for frame in outgoing.outbox.resend_after(launcher_has)? {
             outgoing.write(frame);
         }
-        thread::spawn(move || write_frames(stream, frames));
+        thread::spawn(move || write_frames(stream, encryptor, frames));
         Ok(())
     }
 
-    fn reconnect(&self, deadline: Instant) -> Result<TcpStream, LinkEnd> {
+    fn reconnect(&self, deadline: Instant) -> Result<SecureStream<TcpStream>, LinkEnd> {
         let address = SocketAddr::new(self.launcher, self.callback.port);
         while Instant::now() < deadline {
             match connect_and_authenticate(address, &self.callback.secret, self.timing.try_timeout()) {
@@ -152,9 +161,9 @@ impl Link {
 }
 
 /// After a failure no heartbeat gets through, so the launcher falls silent and the reader gives the connection up.
-fn write_frames(mut stream: TcpStream, frames: Receiver<Frame>) {
+fn write_frames(mut stream: TcpStream, mut encryptor: Encryptor, frames: Receiver<Frame>) {
     for frame in frames {
-        if stream.write_all(&frame).is_err() {
+        if stream.write_all(&encryptor.encrypt(&frame)).is_err() {
             return;
         }
     }

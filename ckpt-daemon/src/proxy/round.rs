@@ -3,27 +3,32 @@
 use super::error::StepError;
 use super::permit::Permit;
 use super::root_link::PauseAnswer;
-use super::state::{Proxy, ProxyState};
+use super::state::{Proxy, ProxyState, RunningJob};
 use super::uplink::StepCoordinator;
 use crate::protocol::step::{DrainDisk, Prepare, Stored};
 use anyhow::Context;
 use ckpt_abi::message::Rank;
 use ckpt_lib::coordinator::Progress;
 use ckpt_lib::node::{RunningNode, StoredImage, check_image};
-use ckpt_lib::{memory, resource::MemoryBudget};
+use ckpt_lib::{
+    memory::{self, MemoryGuard},
+    resource::MemoryBudget,
+};
 use std::time::Duration;
 
 impl Proxy {
     /// Gets ready while the job runs, and returns an estimate of its memory on this node.
     pub fn prepare(&mut self, step: &Prepare, coordinator: &StepCoordinator) -> Result<u64, StepError> {
         let job = self.state.running_job()?;
-        job.unstored_dump = None;
-        job.node.end_round();
+        job.end_round();
         let levels = self.levels.as_ref().ok_or(StepError::OutOfTurn)?;
         let image = levels.writer(step.attempt, step.base.as_ref(), coordinator)?;
         // A job that stops gains nothing by a short pause, and may have little time.
-        let budget = MemoryBudget::new(if step.stop { 0 } else { self.bytes_for_copies()? });
-        Ok(self.state.running_job()?.node.prepare(image, budget, coordinator)?)
+        let copy_bytes = if step.stop { 0 } else { self.bytes_for_copies()? };
+        let job = self.state.running_job()?;
+        let alarm = job.memory_guard.insert(MemoryGuard::start(copy_bytes)?).alarm.clone();
+        let budget = MemoryBudget::with_alarm(copy_bytes, alarm);
+        Ok(job.guarded(coordinator, |node, coordinator| node.prepare(image, budget, coordinator))?)
     }
 
     /// Pauses the job root, unless a rank holds checkpoints off, in which case it returns that rank.
@@ -44,7 +49,7 @@ impl Proxy {
         let park = || (job.node.park(&job.rank_pids, coordinator), job.node.is_frozen());
         let (parked, _) = self.uplink.permit.change_ranks(park, |(_, is_frozen)| !is_frozen);
         parked?;
-        Ok(job.node.quiesce(coordinator)?)
+        Ok(job.guarded(coordinator, |node, coordinator| node.quiesce(coordinator))?)
     }
 
     pub fn drain(&mut self, marker: [u8; 32], coordinator: &StepCoordinator) -> Result<(), StepError> {
@@ -53,7 +58,7 @@ impl Proxy {
 
     pub fn dump(&mut self, coordinator: &StepCoordinator) -> Result<(), StepError> {
         let job = self.state.running_job()?;
-        job.node.dump(coordinator)?;
+        job.guarded(coordinator, |node, coordinator| node.dump(coordinator))?;
         job.unstored_dump = Some(coordinator.clone());
         Ok(())
     }
@@ -68,8 +73,7 @@ impl Proxy {
         job.link.resume()?;
         let round_has_failed = job.unstored_dump.as_ref().is_none_or(Progress::is_called_off);
         if round_has_failed {
-            job.unstored_dump = None;
-            job.node.end_round();
+            job.end_round();
         }
         Ok(pause)
     }
@@ -79,7 +83,9 @@ impl Proxy {
         let job = self.state.running_job()?;
         let levels = self.levels.as_ref().ok_or(StepError::OutOfTurn)?;
         let coordinator = job.unstored_dump.take().ok_or_else(|| anyhow::anyhow!("nothing was dumped"))?;
-        let StoredImage { mut image, memory_bytes } = job.node.store(&coordinator)?;
+        let stored = job.guarded(&coordinator, |node, coordinator| node.store(coordinator));
+        job.memory_guard = None;
+        let StoredImage { mut image, memory_bytes } = stored?;
         levels.secure(&mut image, &coordinator)?;
         check_image(&levels.reader(&image)?, &coordinator).context("the checkpoint would not restart")?;
         Ok(Stored { image, memory_bytes })
@@ -94,6 +100,7 @@ impl Proxy {
     /// This node's share of the host's spare memory, within `--ckpoint-buffer`.
     fn bytes_for_copies(&self) -> anyhow::Result<u64> {
         let share = (memory::spare_bytes()? as f64 * self.memory_share()) as u64;
+        let share = share.saturating_sub(memory::regrowth_bytes());
         Ok(self.set_up.settings.buffer_bytes.map_or(share, |bound| bound.min(share)))
     }
 
@@ -101,6 +108,30 @@ impl Proxy {
     pub fn memory_share(&self) -> f64 {
         let ranks = self.ranks().len() as u32;
         f64::from(ranks) / f64::from(self.set_up.ranks_on_host.max(ranks).max(1))
+    }
+}
+
+impl RunningJob {
+    fn end_round(&mut self) {
+        self.unstored_dump = None;
+        self.memory_guard = None;
+        self.node.end_round();
+    }
+
+    /// Does a part of the round that takes memory, and that is called off if memory runs short.
+    fn guarded<T>(
+        &mut self,
+        coordinator: &StepCoordinator,
+        work: impl FnOnce(&mut RunningNode, &StepCoordinator) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let alarm = &self.memory_guard.as_ref().context("the round was not prepared")?.alarm;
+        work(&mut self.node, &coordinator.guarded_by(alarm)).map_err(|error| match alarm.is_raised() {
+            true => anyhow::anyhow!(
+                "the job's memory ran short, so the checkpoint gave its own back; if that recurs, ask for more memory, \
+                 as with sbatch --mem, or set --ckpoint-buffer 0"
+            ),
+            false => error,
+        })
     }
 }
 

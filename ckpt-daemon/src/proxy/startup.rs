@@ -5,6 +5,7 @@ use super::root_link::RootLink;
 use super::state::{Proxy, ProxyState};
 use super::tier::Levels;
 use super::uplink::StepCoordinator;
+use crate::job::cpu_baseline;
 use crate::protocol::{
     message::Ticket,
     step::{self, SetUp},
@@ -13,6 +14,7 @@ use anyhow::Context;
 use ckpt_abi::message::{Launch, Rank, ToRoot};
 use ckpt_abi::paths;
 use ckpt_lib::criu::Criu;
+use ckpt_lib::doubt::Doubt;
 use ckpt_lib::files::Policy;
 use ckpt_lib::gpu::{GpuConfig, VISIBLE_DEVICES_VARIABLE};
 use ckpt_lib::job_root::{self, ProxyEnds};
@@ -39,6 +41,7 @@ impl Proxy {
         let location = shown.transpose()?;
         if image.is_none() {
             super::programs::check(world, self.id)?;
+            cpu_baseline::check_this_host(world)?;
         }
         let (Some(location), Some((_, generation))) = (location, prefix) else {
             self.state = ProxyState::Unsandboxed { scratch };
@@ -105,6 +108,7 @@ impl Proxy {
                 let step::Launch { job, rolls_back, ref accepted, ref label } = *step;
                 let rank_cpus = &self.with_ranks(cpus.clone());
                 let context = LaunchContext { job, rolls_back, accepted, label, rank_cpus, coordinator };
+                let job_root_ends = job_root_ends.with_loader_settings_of(&self.set_up.world.programs[0]);
                 let node = node.launch(job_root_ends, &context)?;
                 let first = self.launch_message(cpus, paths::SCRATCH.into(), true);
                 ProxyState::running(Box::new(node), self.open_link(pipes, first))
@@ -123,6 +127,9 @@ impl Proxy {
             other => return self.out_of_turn(other),
         };
         check_host(saved.record(), node.criu().version, &step.accepted, coordinator)?;
+        if !step.accepted.contains(Doubt::Kernel) {
+            crate::mpi::check_restart_host(&self.set_up.world, self.ranks().len())?;
+        }
         let in_sandbox = |path| [PathBuf::from(path), self.uplink.folders.job_path(path)];
         let launcher_files = step.launcher_files.iter().flat_map(in_sandbox).collect();
         let checked = saved.check(node, &step.accepted, &launcher_files, coordinator)?;

@@ -6,6 +6,7 @@ use super::tier::Levels;
 use super::uplink::{StepCoordinator, Uplink};
 use crate::protocol::step::SetUp;
 use ckpt_abi::message::{NodeId, Rank};
+use ckpt_lib::memory::MemoryGuard;
 use ckpt_lib::node::{CheckedNode, EmptyNode, RunningNode, SavedNode};
 use ckpt_lib::{criu::Criu, job_root::ProxyEnds, tcp::Network};
 use ckpt_storage::Store;
@@ -67,11 +68,13 @@ pub struct RunningJob {
     pub rank_pids: Vec<(Rank, i32)>,
     /// The coordinator of the dump that waits to be stored, which tells whether its round is still wanted.
     pub unstored_dump: Option<StepCoordinator>,
+    /// This exists from the start of a round until its copies are gone.
+    pub memory_guard: Option<MemoryGuard>,
 }
 
 impl ProxyState {
     pub fn running(node: Box<RunningNode>, link: RootLink) -> Self {
-        Self::Running(RunningJob { node, link, rank_pids: Vec::new(), unstored_dump: None })
+        Self::Running(RunningJob { node, link, rank_pids: Vec::new(), unstored_dump: None, memory_guard: None })
     }
 
     pub fn running_job(&mut self) -> Result<&mut RunningJob, StepError> {

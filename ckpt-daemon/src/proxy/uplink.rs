@@ -11,6 +11,8 @@ use crate::protocol::timing::Timing;
 use anyhow::Result;
 use ckpt_abi::message::{NodeId, ToRoot};
 use ckpt_lib::coordinator::{AllGather, CalledOff, Membership, Notices, Progress};
+use ckpt_lib::memory::Alarm;
+use ckpt_lib::secure::SecureStream;
 use ckpt_lib::this_process::wait_for_signal;
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use nix::sys::signal::Signal;
@@ -19,7 +21,7 @@ use std::net::{IpAddr, TcpStream};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// The sending side of the connection, which all of the proxy's threads share.
 #[derive(Debug)]
@@ -49,6 +51,8 @@ pub struct StepCoordinator {
     call_offs_before: u64,
     /// The results of the step's all-gathers. A call-off closes the channel.
     gathered: Receiver<Vec<ByteBuf>>,
+    /// The step counts as called off once this is raised, too.
+    memory_alarm: Option<Alarm>,
 }
 
 /// Connects, and starts the threads that send heartbeats and receive. What the launcher sends goes to `steps` if it
@@ -64,11 +68,11 @@ pub fn connect(
     let proxy = ProxyId { session: ticket.session, node };
     let uplink = Arc::new(Uplink {
         proxy,
-        address: stream.local_addr()?.ip().to_canonical(),
+        address: stream.socket.local_addr()?.ip().to_canonical(),
         folders: ticket.folders.clone(),
         timing: ticket.timing,
         permit,
-        link: Link::new(proxy, stream.peer_addr()?.ip(), ticket.callback.clone(), ticket.timing),
+        link: Link::new(proxy, stream.socket.peer_addr()?.ip(), ticket.callback.clone(), ticket.timing),
         progress: AtomicU64::default(),
         bytes: AtomicU64::default(),
         call_offs: AtomicU64::default(),
@@ -125,7 +129,7 @@ impl Uplink {
     /// Passes the launcher's messages on until the link ends.
     fn receive(
         self: &Arc<Self>,
-        stream: TcpStream,
+        stream: SecureStream<TcpStream>,
         steps: &Sender<(Step, StepCoordinator)>,
         to_root: &Sender<ToRoot>,
     ) -> LinkEnd {
@@ -144,7 +148,10 @@ impl Uplink {
                 let (sender, gathered) = unbounded();
                 gathering = Some(sender);
                 let call_offs_before = self.call_offs.load(Relaxed);
-                let _ = steps.send((step, StepCoordinator { uplink: Arc::clone(self), call_offs_before, gathered }));
+                let _ = steps.send((
+                    step,
+                    StepCoordinator { uplink: Arc::clone(self), call_offs_before, gathered, memory_alarm: None },
+                ));
             }
             ToProxy::CallOff => {
                 self.call_offs.fetch_add(1, Relaxed);
@@ -164,6 +171,18 @@ impl Uplink {
     }
 }
 
+impl StepCoordinator {
+    /// The same services, for work that must end when memory runs short.
+    pub fn guarded_by(&self, alarm: &Alarm) -> Self {
+        Self { memory_alarm: Some(alarm.clone()), ..self.clone() }
+    }
+
+    /// Tells the launcher how long an image has taken to be drained.
+    pub fn report_drain(&self, time: Duration) {
+        self.uplink.send(&ToLauncher::Drained(time));
+    }
+}
+
 impl Progress for StepCoordinator {
     fn advance(&self, bytes: u64) {
         self.uplink.progress.fetch_add(1, Relaxed);
@@ -172,6 +191,7 @@ impl Progress for StepCoordinator {
 
     fn is_called_off(&self) -> bool {
         self.uplink.call_offs.load(Relaxed) != self.call_offs_before
+            || self.memory_alarm.as_ref().is_some_and(Alarm::is_raised)
     }
 }
 

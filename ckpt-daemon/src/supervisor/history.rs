@@ -42,6 +42,8 @@ pub struct CheckpointHistory {
     /// When the job was last in the state that it would go back to.
     pub saved_at: Instant,
     pub cost: Option<Cost>,
+    /// The longest that an image has taken from a host's disk to the prefix. It may be known before any cost is.
+    longest_drain: Duration,
     /// For how long checkpoints have paused the job in all.
     pub paused: Duration,
     /// The number of the first manifest that this launcher tried to write.
@@ -68,10 +70,18 @@ impl CheckpointHistory {
             latest: None,
             saved_at: now,
             cost: None,
+            longest_drain: Duration::ZERO,
             paused: Duration::ZERO,
             first_own: None,
             pending: None,
             space_warning: SpaceWarning::NotNeeded,
+        }
+    }
+
+    pub fn note_drain(&mut self, time: Duration) {
+        self.longest_drain = self.longest_drain.max(time);
+        if let Some(cost) = &mut self.cost {
+            cost.drain = cost.drain.max(time);
         }
     }
 
@@ -111,7 +121,8 @@ impl CheckpointHistory {
             total: now - commit.round_began,
             job_stopped: false,
         };
-        self.cost = Some(Cost { pause: summary.pause, total: summary.total }.after(self.cost));
+        self.cost =
+            Some(Cost { pause: summary.pause, total: summary.total, drain: self.longest_drain }.after(self.cost));
         self.paused += commit.pause;
         self.saved_at = commit.saved_at;
         self.latest = Some(commit.images);

@@ -5,6 +5,7 @@
 use super::mappings::is_on_hugetlbfs;
 use super::obstacle::{Kind, Obstacle};
 use crate::descriptors::{inotify::NotedPaths, terminals};
+use crate::freeze::Frozen;
 use crate::gpu::is_gpu_device;
 use crate::process::{self, OpenFd};
 use crate::sandbox;
@@ -94,8 +95,9 @@ pub fn large_unlinked_file(open: &OpenFd, file_limit: u64) -> Option<Obstacle> {
     (open.is_unlinked() && !is_in_memory && is_large()).then(|| obstacle(open, Kind::LargeUnlinkedFile))
 }
 
-/// Checks what depends on the moment, or on the other processes. `open_fds` are all those of the frozen job.
-pub fn queues_and_terminals(open_fds: &[OpenFd]) -> Result<Vec<Obstacle>> {
+/// Checks what depends on the moment, or on the other processes.
+pub fn queues_and_terminals(job: &Frozen) -> Result<Vec<Obstacle>> {
+    let open_fds = job.open_fds()?;
     let masters: Vec<_> = open_fds.iter().filter(|open| terminals::is_master(open)).collect();
     let with_master: BTreeSet<_> = masters.into_iter().map(terminals::number_of_master).collect::<Result<_>>()?;
     let with_slave: BTreeSet<_> = open_fds.iter().filter_map(number_of_slave).collect();
@@ -103,11 +105,11 @@ pub fn queues_and_terminals(open_fds: &[OpenFd]) -> Result<Vec<Obstacle>> {
     let mut found = Vec::new();
     for open in open_fds {
         let kind = if open.socket_inode().is_some_and(|inode| sockets_seen.insert(inode)) {
-            check_socket_queues(open, open_fds)?
+            check_socket_queues(job, open)?
         } else if open.anonymous_kind() == Some("inotify") {
-            terminals::reports(open.borrow()?, PollFlags::POLLIN, PollTimeout::ZERO)?.then_some(Kind::UnreadEvents)
+            terminals::reports(job.borrow(open)?, PollFlags::POLLIN, PollTimeout::ZERO)?.then_some(Kind::UnreadEvents)
         } else if terminals::is_master(open) {
-            check_master(open, with_slave.contains(&terminals::number_of_master(open)?))?
+            check_master(job, open, with_slave.contains(&terminals::number_of_master(open)?))?
         } else if open.target.starts_with("/dev/pts") && open.metadata()?.file_type().is_char_device() {
             (!number_of_slave(open).is_some_and(|number| with_master.contains(&number)))
                 .then_some(Kind::OutsideTerminal)
@@ -125,8 +127,8 @@ fn number_of_slave(open: &OpenFd) -> Option<u64> {
     (open.metadata().ok()?.dev() == fs::metadata("/dev/pts").ok()?.dev()).then_some(number)
 }
 
-fn check_master(open: &OpenFd, has_slave: bool) -> Result<Option<Kind>> {
-    let master = open.borrow()?;
+fn check_master(job: &Frozen, open: &OpenFd, has_slave: bool) -> Result<Option<Kind>> {
+    let master = job.borrow(open)?;
     if sys::terminal::is_in_packet_mode(&master)? {
         return Ok(Some(Kind::PacketMode));
     }
@@ -134,17 +136,16 @@ fn check_master(open: &OpenFd, has_slave: bool) -> Result<Option<Kind>> {
     Ok((!has_slave && !slave_has_closed).then_some(Kind::HalfOpenTerminal))
 }
 
-fn check_socket_queues(open: &OpenFd, open_fds: &[OpenFd]) -> Result<Option<Kind>> {
+fn check_socket_queues(job: &Frozen, open: &OpenFd) -> Result<Option<Kind>> {
     let protocol = open.socket_protocol()?;
     if protocol.starts_with("UDP") {
-        let socket = Socket::from(open.borrow()?);
+        let socket = Socket::from(job.borrow(open)?);
         Ok((socket.unacknowledged_bytes()? > 0).then_some(Kind::CorkedDatagram))
     } else if protocol.starts_with("UNIX") {
-        let socket = Socket::from(open.borrow()?);
+        let socket = Socket::from(job.borrow(open)?);
         let has_waiting = socket.is_listener()? && socket.ready_events(PollFlags::POLLIN)?.contains(PollFlags::POLLIN);
         // The job root's callers write nothing until they are accepted.
-        let is_at_risk =
-            has_waiting && open.pid != sandbox::JOB_ROOT_PID && !has_only_silent_clients(&socket, open_fds)?;
+        let is_at_risk = has_waiting && open.pid != sandbox::JOB_ROOT_PID && !has_only_silent_clients(job, &socket)?;
         Ok(is_at_risk.then_some(Kind::UnacceptedConnection))
     } else {
         Ok(None)
@@ -152,11 +153,11 @@ fn check_socket_queues(open: &OpenFd, open_fds: &[OpenFd]) -> Result<Option<Kind
 }
 
 /// CRIU saves a connection that waits to be accepted only if the job holds its client, and that has sent nothing.
-fn has_only_silent_clients(listener: &Socket, open_fds: &[OpenFd]) -> Result<bool> {
+fn has_only_silent_clients(job: &Frozen, listener: &Socket) -> Result<bool> {
     let name = listener.local_addr()?;
     let mut unread_bytes = Vec::new();
-    for open in open_fds.iter().filter(|open| open.socket_inode().is_some()) {
-        let socket = Socket::from(open.borrow()?);
+    for open in job.open_fds()?.iter().filter(|open| open.socket_inode().is_some()) {
+        let socket = Socket::from(job.borrow(open)?);
         if socket.peer_addr().is_ok_and(|peer| peer == name) {
             unread_bytes.push(socket.unacknowledged_bytes()?);
         }

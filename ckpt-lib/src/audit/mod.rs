@@ -2,8 +2,10 @@
 //!
 //! Descriptors and mappings are checked against the kinds that are known to come back, so an unknown kind is refused.
 //! `docs/what-is-saved.md` has the table. The job is looked at from its start, to warn early, and in every pause.
+//! A restart checks that the host's kernel has what the job holds.
 
 mod descriptors;
+mod host_kernel;
 mod mappings;
 mod obstacle;
 mod threads;
@@ -11,7 +13,7 @@ mod threads;
 use crate::coordinator::Coordinator;
 use crate::freeze::Frozen;
 use crate::process::{self, OpenFd};
-use crate::resource::{FrozenContext, Resource};
+use crate::resource::{CheckContext, FrozenContext, Resource};
 use crate::sandbox::JOB_ROOT_PID;
 use crate::watch;
 use anyhow::{Context, Result, bail};
@@ -84,11 +86,15 @@ impl Resource for AuditResource {
             None => Ok(()),
         }
     }
+
+    fn check(&mut self, context: &CheckContext) -> Result<Vec<String>> {
+        host_kernel::check(context).map(|()| Vec::new())
+    }
 }
 
 fn in_frozen_job(job: &Frozen) -> Result<Vec<Obstacle>> {
     let open_fds = job.open_fds()?;
-    let mut found = descriptors::queues_and_terminals(open_fds)?;
+    let mut found = descriptors::queues_and_terminals(job)?;
     for pid in job.pids() {
         let own = open_fds.iter().filter(|open| open.pid == pid);
         found.extend(in_process(pid, own).with_context(|| format!("cannot examine {}", job.describe(pid)))?);

@@ -14,6 +14,6 @@ impl Shrunk {
     }
 
     pub fn grow_back(&self) {
-        capacity::grow_back(&self.0);
+        capacity::grow_back(&self.0, |pid, fd| crate::process::borrow_fd(pid, fd).ok());
     }
 }

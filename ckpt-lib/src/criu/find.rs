@@ -15,7 +15,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
-const REMEDY: &str = "Run `ckpt setup-criu` to get one that works, or name CRIU 4.2 or later with --criu";
+const REMEDY: &str = "Run `ckpt setup-criu` to get one that works (without apt, install the tarball of ckpt, which has \
+    one), or name CRIU 4.2 or later with --criu";
 const PTRACE_REMEDY: &str = "This host forbids ptrace: the administrator can set kernel.yama.ptrace_scope to 2 or less, or lift \
     the seccomp filter or security module that does it";
 const CACHE_LIFETIME: Duration = Duration::from_secs(14 * 24 * 3600);
@@ -31,6 +32,7 @@ struct PassedTrial {
 impl Criu {
     /// Tries the CRIU that is `named`, or else takes the first that works of the private copies and those on PATH.
     pub fn find_working(named: Option<&Path>, stall_timeout: Duration, coordinator: &dyn Coordinator) -> Result<Self> {
+        crate::sys::kernel::ensure_required_features()?;
         let candidates = match named {
             Some(name) if name.components().count() == 1 && !name.exists() => on_path(name).collect(),
             Some(path) => vec![std::path::absolute(path)?],
@@ -91,14 +93,17 @@ fn read_cache(file: &Path) -> Option<PassedTrial> {
 fn write_cache(file: &Path, passed: &PassedTrial) -> std::io::Result<()> {
     let folder = file.parent().expect("a cache file is in a folder");
     fs::create_dir_all(folder)?;
-    let age = |entry: &fs::DirEntry| entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+    // The write need not be atomic: a reader that meets half the file makes its own trial.
+    fs::write(file, frame::to_bytes(passed)?)?;
+    // The new file tells the time on the clock of the folder's server.
+    let now = file.metadata()?.modified()?;
+    let age = |entry: &fs::DirEntry| now.duration_since(entry.metadata().ok()?.modified().ok()?).ok();
     for entry in fs::read_dir(folder)?.flatten() {
         if age(&entry).is_some_and(|age| age > CACHE_LIFETIME) {
             let _ = fs::remove_file(entry.path());
         }
     }
-    // The write need not be atomic: a reader that meets half the file makes its own trial.
-    fs::write(file, frame::to_bytes(passed)?)
+    Ok(())
 }
 
 /// The folder that an XDG `variable` names, or else its default in the home folder.

@@ -4,6 +4,7 @@
 //! So we set every timerfd ourselves. It also fails on a POSIX timer that refers to a thread which has ended.
 
 use crate::criu::images::{self, PosixTimer};
+use crate::freeze::Frozen;
 use crate::process::OpenFd;
 use crate::resource::{FrozenContext, Resource, RestoreContext, SaveContext, StoreContext};
 use crate::{record, sys};
@@ -25,14 +26,14 @@ pub struct TimersResource {
 impl Resource for TimersResource {
     fn quiesce(&mut self, context: &FrozenContext) -> Result<()> {
         let timers = context.job.open_fds()?.iter().filter(|open| open.anonymous_kind() == Some("timerfd"));
-        self.timer_fds = timers.map(|open| Ok((open.clone(), read(open)?))).collect::<Result<_>>()?;
+        self.timer_fds = timers.map(|open| Ok((open.clone(), read(context.job, open)?))).collect::<Result<_>>()?;
         Ok(())
     }
 
     /// A timer looks disarmed for the moment between its expiry and the kernel's interrupt, so those are read again.
-    fn save(&mut self, _: &SaveContext) -> Result<()> {
+    fn save(&mut self, context: &SaveContext) -> Result<()> {
         for (open, timer) in self.timer_fds.iter_mut().filter(|(_, timer)| timer.value.is_zero()) {
-            *timer = read(open)?;
+            *timer = read(context.job, open)?;
         }
         Ok(())
     }
@@ -65,8 +66,8 @@ impl Resource for TimersResource {
     }
 }
 
-fn read(open: &OpenFd) -> Result<TimerFd> {
-    sys::timer::update(open.borrow()?.as_fd())?;
+fn read(job: &Frozen, open: &OpenFd) -> Result<TimerFd> {
+    sys::timer::update(job.borrow(open)?.as_fd())?;
     let info = open.info()?;
     let time = |name| parse_time(info.value(name)?).context("cannot understand a timerfd");
     let interval = time("it_interval:")?;

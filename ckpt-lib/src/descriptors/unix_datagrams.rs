@@ -73,7 +73,7 @@ fn named_datagram_sockets(job: &Frozen) -> Result<Vec<NamedSocket>> {
     let mut found = Vec::new();
     for open in job.open_fds()?.iter().filter(|open| open.socket_inode().is_some_and(|inode| seen.insert(inode))) {
         if open.socket_protocol()? == "UNIX" {
-            let socket = Socket::from(open.borrow()?);
+            let socket = Socket::from(job.borrow(open)?);
             if socket.r#type()? == Type::DGRAM
                 && let Some(name) = name_of(&socket.local_addr()?)
             {

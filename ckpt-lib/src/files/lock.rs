@@ -1,7 +1,8 @@
 //! File locks. CRIU takes them again at a restart, and would wait in silence for one that another process holds.
 
-use super::contents;
+use super::{contents, identity::FileIdentity};
 use nix::fcntl::{FcntlArg, fcntl};
+use procfs::process::Process;
 use serde::{Deserialize, Serialize};
 use std::{
     fs::{File, TryLockError},
@@ -16,7 +17,37 @@ pub struct Lock {
     pub(super) range: Option<(i64, i64)>,
 }
 
+/// What becomes of the locks on a file when their holder's host is lost.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LockLifetime {
+    /// Only this host's processes can hold them.
+    ThisHost,
+    /// The server drops them once it has not heard from the host for a while.
+    Lease,
+    /// The server keeps them until the host has booted again, as with NFS 3.
+    UntilReboot,
+}
+
+impl LockLifetime {
+    pub fn of(path: &Path) -> Self {
+        if FileIdentity::of_folder(path).map_or(true, |identity| identity.disk.is_some()) {
+            return Self::ThisHost;
+        }
+        let id = crate::sys::fs::mount_id(path).ok();
+        let mounts = Process::myself().and_then(|process| process.mountinfo()).into_iter().flatten();
+        let nfs_3 = mounts.into_iter().find(|mount| Some(mount.mnt_id as u64) == id && mount.fs_type == "nfs");
+        match nfs_3 {
+            Some(mount) if mount.super_options.contains_key("nolock") => Self::ThisHost,
+            Some(_) => Self::UntilReboot,
+            None => Self::Lease,
+        }
+    }
+}
+
 impl Lock {
+    /// A lock that conflicts with any other on a network file system.
+    pub const WHOLE_FILE: Self = Self { exclusive: true, range: Some((0, 0)) };
+
     /// Reads a line of `/proc/PID/fdinfo/FD`, and returns `None` if it describes no lock.
     pub(super) fn parse(line: &str) -> Option<Self> {
         let fields: Vec<_> = line.strip_prefix("lock:")?.split_whitespace().collect();
@@ -37,8 +68,12 @@ impl Lock {
     }
 
     fn is_flock_blocked(&self, file: &File) -> bool {
-        let attempt = if self.exclusive { file.try_lock() } else { file.try_lock_shared() };
-        matches!(attempt, Err(TryLockError::WouldBlock))
+        match if self.exclusive { file.try_lock() } else { file.try_lock_shared() } {
+            Ok(()) => false,
+            Err(TryLockError::WouldBlock) => true,
+            // NFS makes an `flock` a lock on the whole range, and refuses an exclusive one on a read-only descriptor.
+            Err(TryLockError::Error(_)) => self.is_range_blocked(file, 0, 0),
+        }
     }
 
     fn is_range_blocked(&self, file: &File, l_start: i64, l_len: i64) -> bool {

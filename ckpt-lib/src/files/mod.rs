@@ -9,6 +9,7 @@
 //! | `ledger` | Remembers what the last checkpoint saved, so that a pause looks only at what has changed. |
 //! | `verify` | Checks that a checkpoint's files, and the log that follows it, can be restored. |
 //! | [`restore`] | Carries out a [`RollbackPlan`](restore::RollbackPlan). `ckpt-restart` makes the plan. |
+//! | `network_fs`, `server_clock`, `nfs_programs` | Deal with a file server's caches, its clock, and its forgetting of removed programs. |
 //! | [`record`], `state` | The types that all of these share. |
 //! | `encoding` | Converts those types to and from the stored ones in `ckpt-format`. |
 
@@ -20,12 +21,14 @@ mod ledger;
 pub mod lock;
 pub(crate) mod named_copy;
 mod network_fs;
+mod nfs_programs;
 pub(crate) mod path;
 mod policy;
 pub mod record;
 mod resource;
 pub mod restore;
 pub(crate) mod save;
+mod server_clock;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -39,6 +42,7 @@ pub use path::{RealPath, lstat_if_exists};
 pub use policy::{DISPLACED, Policy};
 pub use resource::FilesResource;
 pub use save::StartingPoint;
+pub use server_clock::ServerClock;
 pub use state::{Contents, FileStamp, FileState, PathState};
 pub(crate) use verify::{UndoVerifier, as_damage, check_record};
 

@@ -1,12 +1,14 @@
-//! Keeping a network file system's caches from hiding one host's changes from another.
+//! Working on network file systems, whose caches may hide one host's changes from another.
 
 use super::{identity::FileIdentity, path::RealPath};
 use anyhow::Result;
+use nix::unistd::{AccessFlags, eaccess};
 use std::{
     collections::BTreeSet,
     fs::{self, File, Metadata},
     io,
-    path::Path,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
 };
 
 /// Returns the metadata of what is at `path`, as the server has it. A symbolic link there is not followed.
@@ -34,4 +36,19 @@ pub fn refresh_names<'a>(paths: impl IntoIterator<Item = &'a RealPath>) {
         // The folder may be missing or unreadable, which whoever uses the path will find out.
         let _ = fs::read_dir(folder);
     }
+}
+
+/// Lists the folders on the way to `path` that are on `device` and that the user can write in. The outermost comes
+/// first, as it is the least likely to be one that the job looks into.
+pub fn writable_folders(path: &Path, device: u64) -> impl Iterator<Item = &Path> {
+    let is_usable = move |folder: &&Path| {
+        folder.symlink_metadata().is_ok_and(|found| found.is_dir() && found.dev() == device)
+            && eaccess(*folder, AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
+    };
+    path.ancestors().collect::<Vec<_>>().into_iter().rev().filter(is_usable)
+}
+
+/// Returns a hidden name in `folder` that no other process picks.
+pub fn scratch_name(folder: &Path) -> io::Result<PathBuf> {
+    Ok(folder.join(format!(".ckpt-{}", hex::encode(crate::secret::random::<8>()?))))
 }

@@ -1,6 +1,7 @@
 //! The part that the job's files take in each step of a checkpoint round and of a restart.
 
 use super::{
+    nfs_programs,
     policy::Policy,
     record::FilesRecord,
     restore::{Rollback, RollbackConfig, RollbackPlanner, TemporaryNames},
@@ -68,6 +69,7 @@ impl Resource for FilesResource {
     fn start(&mut self) -> Result<()> {
         let start = self.starting_point.take().context("the job's files have been neither launched nor restored")?;
         self.saver = Some(FileSaver::start(self.config.policy.clone(), self.config.store.clone(), start)?);
+        nfs_programs::keep_in_background(self.config.store.location().directory().map(Into::into));
         Ok(())
     }
 
@@ -78,7 +80,7 @@ impl Resource for FilesResource {
     fn quiesce(&mut self, context: &FrozenContext) -> Result<()> {
         // Ranks that still run on another node could rename the files that this one has open.
         context.coordinator.barrier()?;
-        self.saver()?.quiesce(context.job, context.coordinator)
+        self.saver()?.quiesce(context.job, context.coordinator).map_err(nfs_programs::explain_stale_handle)
     }
 
     fn drain(&mut self, _: [u8; 32], _: &FrozenContext) -> Result<()> {

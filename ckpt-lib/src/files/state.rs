@@ -5,6 +5,7 @@
 use super::{
     identity::FileIdentity,
     path::{RealPath, lstat_if_exists},
+    server_clock::ServerClock,
 };
 use crate::sys;
 use anyhow::Result;
@@ -14,7 +15,7 @@ use std::{
     fs::{self, File, Metadata},
     os::unix::fs::{FileTypeExt, MetadataExt},
     path::Path,
-    time::{Duration, UNIX_EPOCH},
+    time::Duration,
 };
 
 /// What is at a path.
@@ -130,16 +131,25 @@ impl FileStamp {
 
     /// Returns how long it will be until a write is sure to give the file a new ctime.
     /// Some file systems count whole seconds, and the others the kernel's ticks.
-    pub(super) fn time_until_next_tick(&self) -> Duration {
-        let (seconds, nanoseconds) = self.changed;
-        let tick = Duration::from_millis(if nanoseconds == 0 { 1100 } else { 20 });
-        let changed = UNIX_EPOCH + Duration::new(seconds.max(0) as u64, nanoseconds as u32);
-        tick.saturating_sub(changed.elapsed().unwrap_or_default())
+    pub(super) fn time_until_next_tick(&self, clock: ServerClock) -> Duration {
+        let tick = Duration::from_millis(if self.changed.1 == 0 { 1100 } else { 20 });
+        let age = clock.now().saturating_sub(self.ctime_nanoseconds());
+        tick.saturating_sub(Duration::from_nanos(age.max(0) as u64))
     }
 
     /// Returns the ctime in nanoseconds since 1970.
     pub(super) fn ctime_nanoseconds(&self) -> i64 {
         let (seconds, nanoseconds) = self.changed;
         seconds.saturating_mul(1_000_000_000).saturating_add(nanoseconds)
+    }
+}
+
+#[test]
+fn a_file_is_as_new_as_its_servers_clock_says() {
+    const HOUR: i64 = 3_600_000_000_000;
+    let stamp_at = |time: i64| FileStamp { inode: 1, length: 0, modified: (0, 0), changed: (time / 1_000_000_000, 0) };
+    for clock in [-HOUR, 0, HOUR].map(|lead| ServerClock { lead }) {
+        assert!(!stamp_at(clock.now() + HOUR / 60).time_until_next_tick(clock).is_zero());
+        assert!(stamp_at(clock.now() - HOUR / 60).time_until_next_tick(clock).is_zero());
     }
 }

@@ -2,9 +2,12 @@
 
 use super::backoff::PollBackoff;
 use super::caller::Caller;
+use super::handover;
+use super::interrupted::without_foreign_mark;
 use super::tracee::Tracee;
 use crate::parallel::on_own_thread;
 use crate::process::{self, OpenFd};
+use crate::sys::kernel;
 use crate::sys::ptrace::{Registers, registers_from_words};
 use anyhow::{Context, Result, anyhow};
 use ckpt_abi::message::Rank;
@@ -102,7 +105,16 @@ impl Frozen {
 
     /// Duplicates one of the process's descriptors into the proxy.
     pub fn borrow_fd(&self, pid: i32, fd: i32) -> Result<OwnedFd> {
-        process::borrow_fd(pid, fd).with_context(|| format!("cannot borrow descriptor {fd} of {}", self.describe(pid)))
+        let borrowed = match kernel::PIDFD_GETFD.is_available() {
+            true => process::borrow_fd(pid, fd).map_err(Into::into),
+            false => handover::send_to_proxy(self, pid, fd),
+        };
+        borrowed.with_context(|| format!("cannot borrow descriptor {fd} of {}", self.describe(pid)))
+    }
+
+    /// Does as [`Self::borrow_fd`]. The duplicate shares its flags and offset with the job's.
+    pub(crate) fn borrow(&self, open: &OpenFd) -> Result<OwnedFd> {
+        self.borrow_fd(open.pid, open.fd)
     }
 
     /// Lets the job run on. Processes that were killed meanwhile are left to their parents.
@@ -154,7 +166,7 @@ impl Frozen {
 /// Gives a stopped tracee the registers and signal mask that it had before it was parked.
 pub fn unpark(thread: &FrozenThread) -> nix::Result<()> {
     let tracee = Tracee { tid: thread.tid };
-    tracee.set_registers(registers_from_words(thread.registers))?;
+    tracee.set_registers(without_foreign_mark(registers_from_words(thread.registers)))?;
     tracee.set_signal_mask(thread.blocked_signals)
 }
 

@@ -73,6 +73,14 @@ impl TimedCalls {
     }
 }
 
+/// Removes a mark that was made on another host, if this kernel would take it for part of the call's number.
+pub fn without_foreign_mark(mut registers: Registers) -> Registers {
+    if registers.orig_rax as i64 >= 0 && !kernel::SYSCALL_NUMBER_MARKS.is_available() {
+        registers.orig_rax &= !SAME_CALL;
+    }
+    registers
+}
+
 /// The timeout of a call that does not count it down itself, and the call's result when it expires.
 fn relative_timeout(pid: i32, thread: Tracee, call: i64, registers: &Registers) -> Option<(Duration, i64)> {
     let milliseconds = |value: u64| u64::try_from(value as i32).ok().map(Duration::from_millis);

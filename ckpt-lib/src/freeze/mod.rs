@@ -9,6 +9,7 @@ mod backoff;
 mod caller;
 mod freezer;
 mod frozen;
+mod handover;
 mod injector;
 mod interrupted;
 mod stop;

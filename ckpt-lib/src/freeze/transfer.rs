@@ -6,7 +6,7 @@
 
 use super::frozen::Frozen;
 use super::interrupted::ERESTARTNOHAND;
-use crate::process::{self, Memory, PAGE_BYTES};
+use crate::process::{Memory, PAGE_BYTES};
 use crate::sys::ptrace::Registers;
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -54,7 +54,7 @@ pub fn registers_to_finish(
 ) -> Result<Option<Registers>> {
     let Some(form) = form(registers) else { return Ok(None) };
     let has_moved_bytes = registers.rax as i64 > 0;
-    if !has_moved_bytes || !is_blocking_stream(pid, registers.rdi as i32) {
+    if !has_moved_bytes || !is_blocking_stream(job, pid, registers.rdi as i32) {
         return Ok(None);
     }
     let memory = Memory::open(pid)?;
@@ -100,8 +100,8 @@ fn form(registers: &Registers) -> Option<Form> {
     }
 }
 
-fn is_blocking_stream(pid: i32, fd: i32) -> bool {
-    let Ok(file) = process::borrow_fd(pid, fd) else { return false };
+fn is_blocking_stream(job: &Frozen, pid: i32, fd: i32) -> bool {
+    let Ok(file) = job.borrow_fd(pid, fd) else { return false };
     let is_pipe = nix::sys::stat::fstat(&file).is_ok_and(|status| status.st_mode & libc::S_IFMT == libc::S_IFIFO);
     fcntl(&file, FcntlArg::F_GETFL).is_ok_and(|flags| flags & OFlag::O_NONBLOCK.bits() == 0)
         && (is_pipe || SockRef::from(&file).r#type().is_ok_and(|kind| kind == Type::STREAM))

@@ -6,7 +6,8 @@
 //! number of handshakes is bounded, and the oldest makes way for a new caller. So garbage, silence
 //! and floods neither reach the port's owner nor lock out a caller who knows the secret.
 
-use crate::secret::{Challenge, RESPONSE_BYTES, Secret};
+use crate::secret::Secret;
+use crate::secure::{Challenge, Keys, MESSAGE_BYTES, SecureStream};
 use mio::{Events, Interest, Poll, Token, unix::SourceFd};
 use socket2::{Domain, SockRef, Socket, Type};
 use std::{
@@ -51,7 +52,7 @@ impl Listener {
         port: u16,
         secret: Secret,
         limits: Limits,
-        on_admitted: impl FnMut(TcpStream) + Send + 'static,
+        on_admitted: impl FnMut(SecureStream<TcpStream>) + Send + 'static,
     ) -> io::Result<Self> {
         let socket = Arc::new(listen_on_all_addresses(port)?);
         let port = socket.local_addr()?.port();
@@ -109,7 +110,7 @@ struct Handshake {
     stream: TcpStream,
     started: Instant,
     challenge: Challenge,
-    response: [u8; RESPONSE_BYTES],
+    response: [u8; MESSAGE_BYTES],
     received: usize,
 }
 
@@ -120,20 +121,21 @@ impl Handshake {
         let challenge = Challenge::generate()?;
         // The few bytes of a handshake always fit the send buffer of a new connection.
         stream.write_all(challenge.as_bytes())?;
-        Ok(Self { stream, started: Instant::now(), challenge, response: [0; RESPONSE_BYTES], received: 0 })
+        Ok(Self { stream, started: Instant::now(), challenge, response: [0; MESSAGE_BYTES], received: 0 })
     }
 
     /// Reads and checks the response, and nothing after it. Fails with `WouldBlock` while it is incomplete.
-    fn advance(&mut self, secret: &Secret) -> io::Result<()> {
-        while self.received < RESPONSE_BYTES {
+    fn advance(&mut self, secret: &Secret) -> io::Result<Keys> {
+        while self.received < MESSAGE_BYTES {
             match self.stream.read(&mut self.response[self.received..])? {
                 0 => return Err(ErrorKind::UnexpectedEof.into()),
                 count => self.received += count,
             }
         }
-        let proof = secret.verify_response(&self.challenge, &self.response)?;
+        let (reply, keys) = self.challenge.admit(secret, &self.response)?;
         self.stream.set_nonblocking(false)?;
-        self.stream.write_all(&proof)
+        self.stream.write_all(&reply)?;
+        Ok(keys)
     }
 }
 
@@ -143,7 +145,7 @@ struct AcceptLoop {
     poll: Poll,
     secret: Secret,
     limits: Limits,
-    on_admitted: Box<dyn FnMut(TcpStream) + Send>,
+    on_admitted: Box<dyn FnMut(SecureStream<TcpStream>) + Send>,
     /// The first entry is the oldest.
     handshakes: BTreeMap<Token, Handshake>,
     last_token: Token,
@@ -225,9 +227,9 @@ impl AcceptLoop {
     fn advance(&mut self, token: Token) {
         let Some(handshake) = self.handshakes.get_mut(&token) else { return };
         match handshake.advance(&self.secret) {
-            Ok(()) => {
+            Ok(keys) => {
                 if let Some(stream) = self.remove(token) {
-                    (self.on_admitted)(stream);
+                    (self.on_admitted)(SecureStream::new(stream, keys));
                 }
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}

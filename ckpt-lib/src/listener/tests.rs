@@ -1,6 +1,7 @@
 //! Each test opens a port of its own and calls it over loopback.
 
 use super::*;
+use crate::secure::call;
 use crossbeam_channel::Receiver;
 
 /// Only a test that fails waits for this long.
@@ -12,7 +13,7 @@ const CHALLENGE_BYTES: usize = 32;
 struct TestPort {
     listener: Listener,
     secret: Secret,
-    admitted: Receiver<TcpStream>,
+    admitted: Receiver<SecureStream<TcpStream>>,
 }
 
 impl TestPort {
@@ -37,11 +38,11 @@ impl TestPort {
     }
 
     /// Proves the secret on `caller`, and checks that it is the next to be admitted, with its first bytes intact.
-    fn assert_admits(&self, mut caller: TcpStream) {
-        self.secret.greet(&mut caller).unwrap();
+    fn assert_admits(&self, caller: TcpStream) {
+        let mut caller = call(caller, &self.secret).unwrap();
         caller.write_all(b"hello").unwrap();
         let mut stream = self.admitted.recv_timeout(DEADLINE).unwrap();
-        assert!(!SockRef::from(&stream).nonblocking().unwrap());
+        assert!(!SockRef::from(&stream.socket).nonblocking().unwrap());
         let mut greeting = [0; 5];
         stream.read_exact(&mut greeting).unwrap();
         assert_eq!(&greeting, b"hello");
@@ -59,8 +60,8 @@ fn assert_closed(mut stream: &TcpStream) {
 #[test]
 fn a_wrong_secret_or_garbage_gets_only_the_challenge() {
     let port = TestPort::open(LIMITS);
-    assert!(Secret::generate().unwrap().greet(&mut port.connect()).is_err());
-    for garbage in [&[0xff; 4096][..], &[0; RESPONSE_BYTES], b"GET / HTTP/1.0\r\n\r\n", b""] {
+    assert!(call(port.connect(), &Secret::generate().unwrap()).is_err());
+    for garbage in [&[0xff; 4096][..], &[0; MESSAGE_BYTES], b"GET / HTTP/1.0\r\n\r\n", b""] {
         let mut stranger = port.silent_caller();
         // The listener may hang up at any point.
         let _ = stranger.write_all(garbage).and_then(|()| stranger.shutdown(Shutdown::Write));
@@ -95,7 +96,7 @@ fn within_the_grace_period_a_new_caller_waits_its_turn() {
 fn a_handshake_that_stalls_times_out() {
     let port = TestPort::open(Limits { timeout: Duration::from_millis(50), ..LIMITS });
     let mut stranger = port.silent_caller();
-    let _ = stranger.write_all(&[0; RESPONSE_BYTES - 1]);
+    let _ = stranger.write_all(&[0; MESSAGE_BYTES - 1]);
     assert_closed(&stranger);
 }
 
@@ -119,7 +120,7 @@ fn a_response_may_arrive_in_pieces() {
     let port = TestPort::open(LIMITS);
     let caller = port.connect();
     caller.set_nodelay(true).unwrap();
-    port.secret.greet(&mut ByteByByte(caller)).unwrap();
+    call(ByteByByte(caller), &port.secret).unwrap();
     port.admitted.recv_timeout(DEADLINE).unwrap();
 }
 
@@ -129,5 +130,5 @@ fn dropping_the_listener_ends_its_handshakes_and_its_thread() {
     let stranger = port.silent_caller();
     drop(port.listener);
     assert_closed(&stranger);
-    assert!(port.admitted.recv_timeout(DEADLINE).unwrap_err().is_disconnected());
+    assert!(port.admitted.recv_timeout(DEADLINE).is_err_and(|error| error.is_disconnected()));
 }

@@ -1,10 +1,11 @@
 //! How much memory can be had on this host without squeezing the job.
 
+use crate::{process, sandbox::JOB_ROOT_PID};
 use anyhow::{Context, Result};
 use procfs::process::{MountInfo, Process};
 use procfs::{Current, Meminfo, ProcessCGroup};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// This much is left for CRIU, the store's threads and the pages being written back.
 const RESERVE_BYTES: u64 = 192 << 20;
@@ -28,16 +29,47 @@ const CGROUP_V1: CgroupNames = CgroupNames {
     reclaimable: ["total_inactive_file", "total_active_file"],
 };
 
+/// The folders of this process's cgroups, and of those above them, that limit memory.
+pub struct Limits(Vec<PathBuf>);
+
+impl Limits {
+    pub fn find() -> Self {
+        let host_bytes = Meminfo::current().map_or(u64::MAX, |host| host.mem_total);
+        let mut folders = cgroup_folders().unwrap_or_default();
+        folders.retain(|group| {
+            [CGROUP_V2, CGROUP_V1].iter().any(|names| limit(group, names).is_some_and(|limit| limit < host_bytes))
+        });
+        Self(folders)
+    }
+
+    /// What is free or reclaimable, on the host and under every limit.
+    pub fn available_bytes(&self) -> Result<u64> {
+        let host = Meminfo::current().context("cannot read /proc/meminfo")?;
+        let host = host.mem_available.unwrap_or(host.mem_free);
+        Ok(self.0.iter().filter_map(|group| headroom(group)).fold(host, u64::min))
+    }
+}
+
 /// What is free or reclaimable, on the host and in every cgroup above us.
 pub fn available_bytes() -> Result<u64> {
-    let host = Meminfo::current().context("cannot read /proc/meminfo")?;
-    let host = host.mem_available.unwrap_or(host.mem_free);
-    Ok(cgroup_headroom().map_or(host, |cgroup| cgroup.min(host)))
+    Limits::find().available_bytes()
+}
+
+/// What CRIU and the store's threads need in a round that holds no copy.
+pub fn working_bytes() -> u64 {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from) as u64;
+    (32 << 20) + threads * (2 << 20)
+}
+
+/// By how much the job's processes would grow if each went back to the largest size that it has had.
+pub fn regrowth_bytes() -> u64 {
+    let statuses = process::tree(JOB_ROOT_PID).into_iter().filter_map(|pid| Process::new(pid).ok()?.status().ok());
+    statuses.filter_map(|status| status.vmhwm?.checked_sub(status.vmrss?)).sum::<u64>() << 10
 }
 
 /// What a checkpoint can fill without getting a process killed.
 pub fn usable_bytes() -> Result<u64> {
-    Ok(available_bytes()?.saturating_sub(RESERVE_BYTES))
+    Ok(available_bytes()?.saturating_sub(RESERVE_BYTES.max(2 * working_bytes())))
 }
 
 /// What a checkpoint may use. A quarter stays free, as the job runs on and may grow.
@@ -45,17 +77,27 @@ pub fn spare_bytes() -> Result<u64> {
     Ok(usable_bytes()? / 4 * 3)
 }
 
-/// The least that is left under the limit of this process's cgroup or of any above it.
-fn cgroup_headroom() -> Option<u64> {
+/// The folders of the cgroups that account for this process's memory.
+fn cgroup_folders() -> Option<Vec<PathBuf>> {
     let this_process = Process::myself().ok()?;
     let groups = this_process.cgroups().ok()?.0;
-    let mounts = this_process.mountinfo().ok()?;
-    let headrooms = mounts.iter().filter_map(|mount| {
-        let group = groups.iter().find(|group| accounts_for_memory(mount, group))?;
-        let below_mount = Path::new(&group.pathname).strip_prefix(&mount.root).ok()?;
-        below_mount.ancestors().filter_map(|level| headroom(&mount.mount_point.join(level))).min()
-    });
-    headrooms.min()
+    let mut folders = Vec::new();
+    for mount in this_process.mountinfo().ok()? {
+        if let Some(group) = groups.iter().find(|group| accounts_for_memory(&mount, group))
+            && let Ok(below_mount) = Path::new(&group.pathname).strip_prefix(&mount.root)
+        {
+            folders.extend(below_mount.ancestors().map(|level| mount.mount_point.join(level)));
+        }
+    }
+    Some(folders)
+}
+
+fn read_number(group: &Path, name: &str) -> Option<u64> {
+    fs::read_to_string(group.join(name)).ok()?.trim().parse().ok()
+}
+
+fn limit(group: &Path, names: &CgroupNames) -> Option<u64> {
+    names.limit_files.iter().filter_map(|name| read_number(group, name)).min()
 }
 
 /// Whether `mount` shows the hierarchy of `group`, and that hierarchy can limit memory.
@@ -69,14 +111,13 @@ fn accounts_for_memory(mount: &MountInfo, group: &ProcessCGroup) -> bool {
 
 /// What is left under the limit of the cgroup whose folder is `group`, if it has one.
 fn headroom(group: &Path) -> Option<u64> {
-    let number = |name: &str| fs::read_to_string(group.join(name)).ok()?.trim().parse::<u64>().ok();
     [CGROUP_V2, CGROUP_V1].iter().find_map(|names| {
-        let limit = names.limit_files.iter().filter_map(|name| number(name)).min()?;
+        let limit = limit(group, names)?;
         let statistics = fs::read_to_string(group.join("memory.stat")).ok()?;
         let counts = statistics.lines().filter_map(|line| line.split_once(' '));
         let reclaimable = counts.filter(|(name, _)| names.reclaimable.contains(name));
         let reclaimable_bytes: u64 = reclaimable.filter_map(|(_, bytes)| bytes.parse::<u64>().ok()).sum();
-        let used_bytes = number(names.usage_file)?.saturating_sub(reclaimable_bytes);
+        let used_bytes = read_number(group, names.usage_file)?.saturating_sub(reclaimable_bytes);
         Some(limit.saturating_sub(used_bytes))
     })
 }

@@ -1,5 +1,6 @@
 //! The memory that holds a copy of the job's until it is stored.
 
+use super::Alarm;
 use crate::sys::mmap::AnonymousMapping;
 use crate::{coordinator::Progress, parallel, process::PAGE_BYTES};
 use anyhow::Result;
@@ -19,6 +20,12 @@ impl Buffer {
     /// Makes it `length` bytes long, with every page in place, so that the pause pays for no fault.
     /// It stays empty if `ulimit -v` or strict overcommit forbid that, and the round then streams all pages.
     pub fn populate(&mut self, length: usize, progress: &dyn Progress) -> Result<()> {
+        self.resize(length);
+        self.touch(progress)
+    }
+
+    /// The first half of [`Self::populate`], which takes no memory.
+    pub(super) fn resize(&mut self, length: usize) {
         if self.mapping.as_ref().is_none_or(|mapping| mapping.length() < length) {
             // The old mapping goes first, so that the two never count against a limit together.
             self.mapping = None;
@@ -27,7 +34,19 @@ impl Buffer {
             self.mapping = NonZeroUsize::new(capacity).and_then(|capacity| AnonymousMapping::new(capacity).ok());
         }
         self.length = length;
-        parallel::for_each(self.bytes().chunks_mut(16 * HUGE_PAGE_BYTES), |part, _| {
+    }
+
+    /// Has `alarm` free the pages, even if the round is waiting for a disk at that moment.
+    pub(super) fn discard_on(&self, alarm: &Alarm) {
+        if let Some(mapping) = &self.mapping {
+            alarm.on_raise(mapping.discarder());
+        }
+    }
+
+    /// The second half of [`Self::populate`].
+    pub(super) fn touch(&mut self, progress: &dyn Progress) -> Result<()> {
+        parallel::for_each(self.bytes().chunks_mut(4 * HUGE_PAGE_BYTES), |part, _| {
+            progress.ensure_not_called_off()?;
             for page in part.chunks_mut(PAGE_BYTES) {
                 page[0] = 0;
             }

@@ -10,6 +10,7 @@ pub mod activate;
 mod available;
 mod buffer;
 mod families;
+mod guard;
 mod huge;
 mod large;
 pub mod pages;
@@ -20,9 +21,10 @@ mod shared;
 #[allow(deprecated)]
 pub use crate::compat::memory::{Staged, capture, room};
 pub(crate) use available::usable_bytes;
-pub use available::{available_bytes, spare_bytes};
+pub use available::{available_bytes, regrowth_bytes, spare_bytes};
 pub use buffer::Buffer;
 pub(crate) use families::private_bytes;
+pub use guard::{Alarm, MemoryGuard};
 pub(crate) use huge::HugePagesResource;
 
 use crate::resource::{CheckContext, PrepareContext, Resource, RestoreContext, SaveContext, StoreContext};
@@ -56,7 +58,9 @@ impl Resource for MemoryResource {
         let wanted = context.job_bytes + context.job_bytes / 32 + (2 << 20);
         let length = context.budget.take_up_to(wanted);
         let mut buffer = std::mem::take(&mut self.idle_buffer);
-        buffer.populate(length as usize, context.coordinator)?;
+        buffer.resize(length as usize);
+        buffer.discard_on(&context.budget.alarm);
+        buffer.touch(context.coordinator)?;
         self.copy = Some(MemoryCopy::new(buffer));
         Ok(())
     }

@@ -199,7 +199,7 @@ impl RunningNode {
 
         let record = Box::new(NodeRecord {
             identity: self.identity.clone(),
-            host: host::facts(self.criu.version)?,
+            host: host::facts_for_job(self.criu.version, &job.pids())?,
             frozen: job.record.clone(),
             clocks,
             next_pid: sandbox::next_pid()?,

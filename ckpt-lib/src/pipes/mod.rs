@@ -32,8 +32,8 @@ impl Resource for PipesResource {
         Ok(())
     }
 
-    fn resume(&mut self, _: &FrozenContext) -> Result<()> {
-        capacity::grow_back(&self.shrunk);
+    fn resume(&mut self, context: &FrozenContext) -> Result<()> {
+        capacity::grow_back(&self.shrunk, |pid, fd| context.job.borrow_fd(pid, fd).ok());
         self.shrunk.clear();
         Ok(())
     }

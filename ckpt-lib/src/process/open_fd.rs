@@ -6,7 +6,6 @@ use ckpt_format::tcp::Descriptor;
 use nix::fcntl::{FcntlArg, fcntl};
 use std::fs::{self, Metadata};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::os::unix::{ffi::OsStrExt, fs::MetadataExt};
 use std::path::PathBuf;
 
@@ -69,11 +68,6 @@ impl OpenFd {
         fs::metadata(self.link())
     }
 
-    /// Duplicates the descriptor into this process. The duplicate shares its flags and offset with the job's.
-    pub fn borrow(&self) -> io::Result<OwnedFd> {
-        Ok(super::borrow_fd(self.pid, self.fd)?)
-    }
-
     pub fn info(&self) -> io::Result<FdInfo> {
         FdInfo::read(self.pid, self.fd)
     }
@@ -101,7 +95,7 @@ impl OpenFd {
     pub fn is_sealable_memfd(&self) -> io::Result<bool> {
         let is_open_to_seals = |seals| seals & libc::F_SEAL_SEAL == 0;
         Ok(self.target_starts_with("/memfd:")
-            && fcntl(self.borrow()?, FcntlArg::F_GET_SEALS).is_ok_and(is_open_to_seals))
+            && fcntl(fs::File::open(self.link())?, FcntlArg::F_GET_SEALS).is_ok_and(is_open_to_seals))
     }
 
     pub fn is_unlinked(&self) -> bool {

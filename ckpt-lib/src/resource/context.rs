@@ -3,6 +3,7 @@
 use crate::coordinator::Coordinator;
 use crate::doubt::Doubts;
 use crate::freeze::Frozen;
+use crate::memory::Alarm;
 use ckpt_abi::message::Rank;
 use ckpt_format::{files::ShmSegment, node::NodeRecord, tcp::TcpRecord};
 use ckpt_storage::{ImageReader, ImageWriter};
@@ -102,21 +103,30 @@ pub struct RestoreContext<'a> {
 
 /// How many more bytes of the host's memory one round may fill with copies. All resources draw on it.
 #[derive(Debug, Default)]
-pub struct MemoryBudget(AtomicU64);
+pub struct MemoryBudget {
+    left: AtomicU64,
+    pub(crate) alarm: Alarm,
+}
 
 impl MemoryBudget {
     pub fn new(bytes: u64) -> Self {
-        Self(bytes.into())
+        Self::with_alarm(bytes, Alarm::default())
+    }
+
+    /// `alarm` takes the memory back. From then on, the coordinators of the round's steps must count as called off.
+    pub fn with_alarm(bytes: u64, alarm: Alarm) -> Self {
+        Self { left: bytes.into(), alarm }
     }
 
     /// Takes `bytes` if that many are left, and returns whether it did.
     pub fn try_take(&self, bytes: u64) -> bool {
-        self.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)).is_ok()
+        self.left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)).is_ok()
     }
 
     /// Takes as many of `bytes` as are left, and returns how many that was.
     pub fn take_up_to(&self, bytes: u64) -> u64 {
-        let (Ok(before) | Err(before)) = self.0.fetch_update(Relaxed, Relaxed, |left| Some(left.saturating_sub(bytes)));
+        let (Ok(before) | Err(before)) =
+            self.left.fetch_update(Relaxed, Relaxed, |left| Some(left.saturating_sub(bytes)));
         before.min(bytes)
     }
 }

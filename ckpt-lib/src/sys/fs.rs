@@ -4,7 +4,9 @@ use ckpt_abi::{changes, corrections, written};
 use nix::{
     NixPath,
     errno::Errno,
+    fcntl::OFlag,
     sys::mman::{MapFlags, ProtFlags, mmap},
+    sys::stat::Mode,
 };
 use std::{
     ffi::CStr,
@@ -43,8 +45,10 @@ pub fn refresh_attributes_at(path: &Path) {
 }
 
 /// Identifies the mount that `path` itself is on. A hard link cannot cross from one mount to another.
-pub fn mount_id(path: &Path) -> nix::Result<u64> {
-    Ok(statx(libc::AT_FDCWD, path, libc::AT_SYMLINK_NOFOLLOW, libc::STATX_MNT_ID)?.stx_mnt_id)
+pub fn mount_id(path: &Path) -> anyhow::Result<u64> {
+    // `statx` gives it too, but not on Enterprise Linux 8.
+    let file = nix::fcntl::open(path, OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty())?;
+    crate::process::FdInfo::read(std::process::id() as i32, file.as_raw_fd())?.number("mnt_id:", 10)
 }
 
 /// Returns whether two descriptors, each given as a pid and a number, share one open file description.

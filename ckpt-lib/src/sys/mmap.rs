@@ -3,7 +3,13 @@
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 use std::os::unix::fs::MetadataExt;
-use std::{ffi::c_void, fs::File, num::NonZeroUsize, ptr::NonNull, sync::LazyLock};
+use std::{
+    ffi::c_void,
+    fs::File,
+    num::NonZeroUsize,
+    ptr::NonNull,
+    sync::{Arc, LazyLock},
+};
 
 /// The bits that choose a size of huge pages, in the flags of both `mmap` and `memfd_create`.
 pub fn huge_size_flag(page_bytes: u64) -> u32 {
@@ -25,53 +31,83 @@ pub fn huge_page_bytes(device: u64) -> Option<u64> {
     DEVICES.iter().find(|(known, _)| *known == Some(device)).map(|&(_, page_bytes)| page_bytes)
 }
 
-/// A private mapping that takes no memory until it is touched. Children do not inherit it.
+pub fn can_install_guards() -> bool {
+    const MADV_GUARD_INSTALL: i32 = 102;
+    // SAFETY: the range is empty, so the kernel only checks the advice.
+    unsafe { libc::madvise(std::ptr::null_mut(), 0, MADV_GUARD_INSTALL) == 0 }
+}
+
+/// The kind of mapping, in the flags of `mmap`, whose pages the kernel may drop.
+pub const MAP_DROPPABLE: i32 = 8;
+
+pub fn can_map_droppable() -> bool {
+    Region::map(NonZeroUsize::MIN, MapFlags::from_bits_retain(MAP_DROPPABLE)).is_ok()
+}
+
+/// A mapping of anonymous memory, which is removed when this is dropped.
 #[derive(Debug)]
-pub struct AnonymousMapping {
+struct Region {
     start: NonNull<c_void>,
     length: usize,
 }
 
-// SAFETY: the mapping is this value's alone, like a `Vec`'s memory.
-unsafe impl Send for AnonymousMapping {}
+// SAFETY: a region gives no access to its memory by itself.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
 
-impl AnonymousMapping {
-    /// Maps `length` bytes, and asks for huge pages.
-    pub fn new(length: NonZeroUsize) -> nix::Result<Self> {
-        let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
+impl Region {
+    fn map(length: NonZeroUsize, flags: MapFlags) -> nix::Result<Self> {
         // SAFETY: this is a new mapping, at an address that the kernel picks.
-        let start = unsafe { mmap_anonymous(None, length, protection, flags) }?;
-        let mut mapping = Self { start, length: length.get() };
-        mapping.advise(MmapAdvise::MADV_HUGEPAGE);
-        mapping.advise(MmapAdvise::MADV_DONTFORK);
-        Ok(mapping)
+        let start = unsafe { mmap_anonymous(None, length, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, flags) }?;
+        Ok(Self { start, length: length.get() })
     }
 
-    pub fn length(&self) -> usize {
-        self.length
-    }
-
-    pub fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: the mapping is this long, and `self` keeps it and lends it only here.
-        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().cast(), self.length) }
-    }
-
-    /// Lets the kernel take the pages whenever it needs them. Each must be written before it is read again.
-    pub fn free_lazily(&mut self) {
-        self.advise(MmapAdvise::MADV_FREE);
-    }
-
-    /// Only speed depends on advice, so a kernel may refuse it.
-    fn advise(&mut self, advice: MmapAdvise) {
-        // SAFETY: the mapping is ours and is not borrowed, and none of our advice unmaps it.
+    /// No result depends on advice being taken, so a kernel may refuse it.
+    fn advise(&self, advice: MmapAdvise) {
+        // SAFETY: none of our advice unmaps the region, and it holds only plain bytes.
         let _ = unsafe { madvise(self.start, self.length, advice) };
     }
 }
 
-impl Drop for AnonymousMapping {
+impl Drop for Region {
     fn drop(&mut self) {
-        // SAFETY: no borrow of the mapping outlives `self`.
+        // SAFETY: no borrow of the memory outlives the region.
         let _ = unsafe { munmap(self.start, self.length) };
+    }
+}
+
+/// A private mapping that takes no memory until it is touched. Children do not inherit it.
+#[derive(Debug)]
+pub struct AnonymousMapping(Arc<Region>);
+
+impl AnonymousMapping {
+    /// Maps `length` bytes, and asks for huge pages.
+    pub fn new(length: NonZeroUsize) -> nix::Result<Self> {
+        let region = Region::map(length, MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE)?;
+        region.advise(MmapAdvise::MADV_HUGEPAGE);
+        region.advise(MmapAdvise::MADV_DONTFORK);
+        Ok(Self(Arc::new(region)))
+    }
+
+    pub fn length(&self) -> usize {
+        self.0.length
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the mapping is this long, and `self` keeps it and lends it only here.
+        unsafe { std::slice::from_raw_parts_mut(self.0.start.as_ptr().cast(), self.0.length) }
+    }
+
+    /// Lets the kernel take the pages whenever it needs them. Each must be written before it is read again.
+    pub fn free_lazily(&mut self) {
+        self.0.advise(MmapAdvise::MADV_FREE);
+    }
+
+    /// Returns a function by which any thread can free the pages at once, even while they are being read. They are
+    /// zeros from then on, so whatever has been made of them must be thrown away.
+    pub fn discarder(&self) -> impl FnOnce() + Send + use<> {
+        let region = Arc::downgrade(&self.0);
+        move || region.upgrade().iter().for_each(|region| region.advise(MmapAdvise::MADV_DONTNEED))
     }
 }

@@ -4,6 +4,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod cpu;
 pub mod cuda;
 pub mod fs;
 pub mod inotify;

@@ -40,6 +40,9 @@ fn is_single_threaded() -> Result<bool> {
 
 /// Duplicates the descriptor `fd` of the process `pid` into this one, with `pidfd_getfd`.
 pub fn borrow_fd(pid: i32, fd: i32) -> nix::Result<OwnedFd> {
+    if !super::kernel::PIDFD_GETFD.is_available() {
+        return Err(Errno::ENOSYS);
+    }
     // SAFETY: both calls below return a new descriptor, which is ours alone.
     let owned = |result| Errno::result(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as RawFd) });
     // SAFETY: the call takes no pointer.

@@ -15,7 +15,7 @@ const CAP_DAC_OVERRIDE: u32 = 1;
 const CAP_SETUID: libc::c_ulong = 7;
 const CAP_SETPCAP: u32 = 8;
 const CAP_SYS_PTRACE: u32 = 19;
-const CAP_CHECKPOINT_RESTORE: u32 = 40;
+pub(super) const CAP_CHECKPOINT_RESTORE: u32 = 40;
 const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
 /// This is above every descriptor number that a child is given.
 const FIRST_SPARE_FD: RawFd = 16;
@@ -34,8 +34,10 @@ pub fn raise_open_file_limit() -> nix::Result<()> {
 pub fn avoid_unsaveable_rseq(command: &mut Command) {
     const VARIABLE: &str = "GLIBC_TUNABLES";
     if !super::kernel::PTRACE_RSEQ.is_available() {
-        let users_own = std::env::var(VARIABLE).map(|tunables| tunables + ":").unwrap_or_default();
-        command.env(VARIABLE, users_own + "glibc.pthread.rseq=0");
+        let given = command.get_envs().find(|(name, _)| *name == VARIABLE).and_then(|(_, value)| value);
+        let mut tunables = given.map(ToOwned::to_owned).or_else(|| std::env::var_os(VARIABLE)).unwrap_or_default();
+        tunables.push(if tunables.is_empty() { "glibc.pthread.rseq=0" } else { ":glibc.pthread.rseq=0" });
+        command.env(VARIABLE, tunables);
     }
 }
 

@@ -6,6 +6,7 @@
 mod affinity;
 mod allocation;
 mod memory_policy;
+mod rseq;
 mod yama;
 
 pub use affinity::bind_ranks;
@@ -95,6 +96,9 @@ impl Resource for ThreadsResource {
         for (pid, range, policy) in &saved.area_policies {
             let outcome = memory_policy::set_for_area(job, *pid, range, &moved.policy(policy));
             report(*pid, outcome.context("the memory policy of a mapping"));
+        }
+        if let Err(error) = rseq::unregister_if_unsaveable(job) {
+            context.coordinator.notify(format!("{error:#}"));
         }
         yama::allow_within_job(job)
     }

@@ -5,12 +5,12 @@
 
 use crate::freeze::{Frozen, inject_syscall};
 use crate::sandbox::JOB_ROOT_PID;
+use crate::sys::kernel;
 use anyhow::Result;
-use std::fs;
 
 /// Lets the job root's descendants read each other's memory, where Yama would not and allows exceptions.
 pub fn allow_within_job(job: &Frozen) -> Result<()> {
-    if fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.trim() == "1") {
+    if kernel::yama_scope() == 1 {
         for pid in job.pids() {
             inject_syscall(job, pid, "prctl", libc::SYS_prctl, &[libc::PR_SET_PTRACER as u64, JOB_ROOT_PID as u64])?;
         }

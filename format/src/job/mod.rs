@@ -135,4 +135,7 @@ pub struct Cost {
     pub pause: Duration,
     /// The time from a request until the checkpoint is durable.
     pub total: Duration,
+    /// With `--ckpoint-local`, the longest further time until an image was in the prefix.
+    #[serde(default, skip_serializing_if = "Duration::is_zero")]
+    pub drain: Duration,
 }

@@ -15,6 +15,7 @@
 //! | `regular_files` | What must be done to give it its bytes and names back? |
 //! | `other_paths` | What must be removed, and which folders and links made? |
 //! | `inputs` | Which of the files that the job only reads have changed? |
+//! | `locks` | Does another process, or a host that is lost, hold a lock that the job needs? |
 //! | `unnoted` | Which files have changed with no note? |
 //! | `refusal` | What stands in the way, and which doubt would the user have to accept? |
 //! | `permissions` | May the user make a change? |
@@ -26,6 +27,7 @@ mod claims;
 mod inputs;
 mod linked_specials;
 mod locate;
+mod locks;
 mod log;
 mod other_paths;
 mod permissions;

@@ -21,12 +21,7 @@ use ckpt_lib::{
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     path::{Path, PathBuf},
-    time::{Duration, Instant},
 };
-
-/// How long a restart waits for the job's locks. Processes that have only just been killed may still hold them.
-const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
-const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// One of this node's claims, with the key of its regular file.
 pub type OwnClaim<'a> = (&'a Claim, Option<InodeKey>);
@@ -155,19 +150,5 @@ impl<'a> Planner<'a> {
 
     pub fn set_attributes(&mut self, path: &RealPath, attributes: Attributes) {
         self.attributes.insert(path.clone(), attributes);
-    }
-
-    /// Finds the job's locks that another process holds. A lock on a private copy cannot be one of them.
-    pub fn check_locks(&mut self) {
-        let deadline = Instant::now() + LOCK_TIMEOUT;
-        for (path, lock) in self.record.locks.iter().filter(|(path, _)| !self.plan.copied_inputs.contains(path)) {
-            while lock.is_blocked(path) {
-                if Instant::now() > deadline {
-                    self.problems.add(Problem::LockHeld(path.clone()));
-                    break;
-                }
-                std::thread::sleep(LOCK_POLL_INTERVAL);
-            }
-        }
     }
 }

@@ -45,6 +45,8 @@ pub enum Problem {
     PrefixInTheWay { path: RealPath, prefix: PathBuf },
     #[error("the job had a lock on {0}, which another process holds now")]
     LockHeld(RealPath),
+    #[error("the job had a lock on {0}, which its server now keeps for another process, or for a host that is lost")]
+    LockKeptByServer(RealPath),
 }
 
 impl Problem {
@@ -59,6 +61,7 @@ impl Problem {
             Self::ForeignFile { .. } => Doubt::ForeignFiles,
             Self::WriteProtected(_) => Doubt::WriteProtected,
             Self::NotWritable { .. } => Doubt::Unwritable,
+            Self::LockKeptByServer(_) => Doubt::StaleLock,
             Self::PrefixInTheWay { .. } | Self::LockHeld(_) => return None,
         })
     }
@@ -97,6 +100,10 @@ pub struct Problems<'a> {
 impl<'a> Problems<'a> {
     pub fn new(accepted: &'a Doubts) -> Self {
         Self { accepted, warnings: Vec::new(), doubtful: Vec::new(), fatal: Vec::new() }
+    }
+
+    pub fn accepts(&self, doubt: Doubt) -> bool {
+        self.accepted.contains(doubt)
     }
 
     /// Refuses the restart for `problem`, unless the user accepts its doubt.

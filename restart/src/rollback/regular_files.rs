@@ -7,10 +7,10 @@ use super::{
     permissions::Need,
     planner::Planner,
     refusal::{Problem, UnsavedChange},
-    sources::nanoseconds,
 };
 use anyhow::{Context, Result};
 use ckpt_format::undo::Intent;
+use ckpt_lib::files::ServerClock;
 use ckpt_lib::files::{
     FileStamp, RealPath, contents,
     restore::{Attributes, BytesAction, FileRestore, PresentFile, SavedBytes},
@@ -231,8 +231,9 @@ impl Planner<'_> {
 
     /// Refuses to put a file of the launch's back over what the user has since made of it, such as a corrected input.
     fn check_not_edited_since_launch(&mut self, name: &RealPath, now: &Metadata) {
-        let modified = nanoseconds(FileStamp::of(now).modified);
-        if self.log.launch_alive_until.is_some_and(|alive| modified > alive.saturating_add(ALIVE_MARGIN_NANOSECONDS)) {
+        let modified = || ServerClock::at(name).to_local(FileStamp::of(now).modified);
+        if self.log.launch_alive_until.is_some_and(|alive| modified() > alive.saturating_add(ALIVE_MARGIN_NANOSECONDS))
+        {
             self.problems.add(Problem::EditedSinceLaunch(name.clone()));
         }
     }

@@ -99,7 +99,18 @@ impl<'a> Sources<'a> {
     }
 
     fn claim_from_note(&mut self, head: &LogHead, index: usize, note: Note) -> Result<Claim> {
-        let Note { path, is_of_kept_file, time, intent, before, contents, is_linked, former_keys, new_name } = note;
+        let Note {
+            path,
+            is_of_kept_file,
+            time,
+            clock_lead,
+            intent,
+            before,
+            contents,
+            is_linked,
+            former_keys,
+            new_name,
+        } = note;
         let path = RealPath::try_from(path)?;
         let new_name = new_name.map(RealPath::try_from).transpose()?;
         let status = if let Before::Present(status) = &before { Some(status) } else { None };
@@ -115,8 +126,9 @@ impl<'a> Sources<'a> {
             KeptContents::CutTo(length) => ContentsClaim::CutTo(length),
             KeptContents::InCheckpoints | KeptContents::Lost => ContentsClaim::Unknown,
         });
-        let is_steady =
-            status.is_some_and(|status| time.saturating_sub(nanoseconds(status.changed)) > COARSEST_TICK_NANOSECONDS);
+        let server_time = time.saturating_add(clock_lead);
+        let is_steady = status
+            .is_some_and(|status| server_time.saturating_sub(nanoseconds(status.changed)) > COARSEST_TICK_NANOSECONDS);
         let place = (head.node, index);
         let evidence = Evidence::Note(NoteEvidence {
             epoch: Some(head.epoch),
@@ -264,7 +276,7 @@ fn bare_status(mode: u32) -> Status {
     }
 }
 
-pub fn nanoseconds((seconds, nanoseconds): (i64, i64)) -> i64 {
+fn nanoseconds((seconds, nanoseconds): (i64, i64)) -> i64 {
     seconds.saturating_mul(1_000_000_000).saturating_add(nanoseconds)
 }
 
@@ -277,5 +289,6 @@ fn removes_new_signal_file(note: &Note, since: i64) -> bool {
     let is_empty_file = status.mode & libc::S_IFMT == libc::S_IFREG && status.length == 0 && status.links == 1;
     let is_removal = note.intent == Intent::Name && note.new_name.is_none() && note.former_keys.is_empty();
     let is_gone = || Path::new(OsStr::from_bytes(&note.path)).symlink_metadata().is_err();
-    is_empty_file && status.key.born > since && is_removal && !note.is_of_kept_file && is_gone()
+    let is_new = status.key.born != 0 && status.key.born > since.saturating_add(note.clock_lead);
+    is_empty_file && is_new && is_removal && !note.is_of_kept_file && is_gone()
 }

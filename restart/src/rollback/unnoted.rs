@@ -3,11 +3,11 @@
 //! A static program of the job's may have changed them, or another job, or the user. Nothing tells which, and there is
 //! no copy to put back, so the user is told.
 
-use super::{claims::Claims, sources::nanoseconds};
+use super::claims::Claims;
 use anyhow::Result;
 use ckpt_lib::{
     coordinator::{Coordinator, all_gather},
-    files::{FileIdentity, FileStamp, PathState, RealPath, record::FilesRecord},
+    files::{FileIdentity, FileStamp, PathState, RealPath, ServerClock, record::FilesRecord},
 };
 use ckpt_storage::Store;
 use std::{
@@ -39,6 +39,7 @@ pub fn find(
     let mut changed = BTreeSet::new();
     let mut entries_left = MAX_ENTRIES;
     while let Some((folder, looks_below)) = folders.pop_front() {
+        let clock = ServerClock::at(&folder);
         for entry in fs::read_dir(folder).into_iter().flatten().flatten().take(entries_left) {
             entries_left -= 1;
             coordinator.advance(0);
@@ -57,7 +58,7 @@ pub fn find(
             {
                 let is_newer = entry
                     .metadata()
-                    .is_ok_and(|now| now.is_file() && nanoseconds(FileStamp::of(&now).modified) > since);
+                    .is_ok_and(|now| now.is_file() && clock.to_local(FileStamp::of(&now).modified) > since);
                 changed.extend(is_newer.then_some(path));
             }
         }

@@ -8,7 +8,7 @@ use super::{
 use crate::names;
 use ckpt_format::store::PrefixIdentity;
 use std::{
-    io::{self, ErrorKind, Write},
+    io::{self, ErrorKind},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -22,7 +22,7 @@ impl Directory {
     /// Opens the file `temporary`, which becomes `key` when it is finished.
     fn stage(&self, temporary: &str, key: &str) -> io::Result<Box<TemporaryFile>> {
         let temporary = self.root.join(temporary);
-        let file = self.disk.append(&temporary)?;
+        let file = self.disk.create(&temporary)?;
         Ok(Box::new(TemporaryFile {
             disk: self.disk.clone(),
             file: Some(file),
@@ -88,7 +88,7 @@ impl Backend for Directory {
     }
 
     fn append(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
-        self.disk.append(&self.root.join(key))?.write_all(bytes)
+        self.disk.append(&self.root.join(key), bytes)
     }
 
     fn commit(&self, lease_folder: &str, key: &str, bytes: &[u8]) -> io::Result<()> {

@@ -27,8 +27,10 @@ pub(crate) trait Disk: Send + Sync {
     fn identity(&self, path: &Path) -> io::Result<PrefixIdentity>;
     fn list(&self, path: &Path) -> io::Result<Vec<Entry>>;
     fn open(&self, path: &Path) -> io::Result<Box<dyn Source>>;
-    /// Opens a file at its end, making it if need be.
-    fn append(&self, path: &Path) -> io::Result<Box<dyn DiskFile>>;
+    /// Makes a file, which is then written from start to end.
+    fn create(&self, path: &Path) -> io::Result<Box<dyn DiskFile>>;
+    /// Adds to the end of a file, making it if need be.
+    fn append(&self, path: &Path, bytes: &[u8]) -> io::Result<()>;
     fn make_folder(&self, path: &Path) -> io::Result<()>;
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove_file(&self, path: &Path) -> io::Result<()>;
@@ -36,7 +38,7 @@ pub(crate) trait Disk: Send + Sync {
     fn sync_folder(&self, path: &Path) -> io::Result<()>;
 }
 
-/// A file that is open for appending.
+/// A new file that is being written.
 pub(crate) trait DiskFile: Write + Send {
     fn sync(&mut self) -> io::Result<()>;
 }
@@ -72,10 +74,14 @@ impl Disk for RealDisk {
         Ok(Box::new(FileReader { file, size: metadata.len(), owner: metadata.uid(), direct: direct.into() }))
     }
 
-    fn append(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
-        let file =
-            OpenOptions::new().append(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW).open(path)?;
+    fn create(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
+        // With `O_APPEND`, Lustre would give the file a single stripe, and NFS would refuse direct writes.
+        let file = private_file().write(true).truncate(true).open(path)?;
         Ok(Box::new(FileWriter { file, written: 0, direct: false, direct_refused: false }))
+    }
+
+    fn append(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        private_file().append(true).open(path)?.write_all(bytes)
     }
 
     fn make_folder(&self, path: &Path) -> io::Result<()> {
@@ -97,6 +103,12 @@ impl Disk for RealDisk {
     fn sync_folder(&self, path: &Path) -> io::Result<()> {
         sync_folder(path)
     }
+}
+
+fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+    options
 }
 
 /// Makes the names in a folder durable.
@@ -183,7 +195,7 @@ impl FileReader {
     }
 }
 
-/// Appends to a file.
+/// Writes a file from start to end.
 ///
 /// Large aligned writes bypass the page cache: that saves a copy, leaves the job's cached files
 /// alone, and leaves the last sync nothing to wait for.
@@ -198,7 +210,7 @@ impl FileWriter {
     fn set_direct(&mut self, direct: bool) -> io::Result<()> {
         if direct != self.direct {
             let flag = if direct { OFlag::O_DIRECT } else { OFlag::empty() };
-            fcntl(&self.file, FcntlArg::F_SETFL(OFlag::O_APPEND | flag))?;
+            fcntl(&self.file, FcntlArg::F_SETFL(flag))?;
             self.direct = direct;
         }
         Ok(())
@@ -259,6 +271,14 @@ mod tests {
         assert_eq!(outcome(&[libc::ENOENT]), Some(libc::ENOENT));
     }
 
+    fn is_open_for_appending(path: &Path) -> bool {
+        let mut links = fs::read_dir("/proc/self/fd").unwrap().flatten();
+        let link = links.find(|link| fs::read_link(link.path()).is_ok_and(|target| target == path)).unwrap();
+        let info = fs::read_to_string(Path::new("/proc/self/fdinfo").join(link.file_name())).unwrap();
+        let flags = info.lines().find_map(|line| line.strip_prefix("flags:\t")).unwrap();
+        i32::from_str_radix(flags, 8).unwrap() & libc::O_APPEND != 0
+    }
+
     #[test]
     fn large_writes_come_back_with_direct_io_and_without() {
         let folder = tempfile::tempdir().unwrap();
@@ -267,9 +287,12 @@ mod tests {
         fastrand::Rng::with_seed(1).fill(&mut block);
         let path = folder.path().join("file");
         // After the odd piece no write is aligned, so the last takes the way of a file system without direct I/O.
-        let mut file = RealDisk.append(&path).unwrap();
+        let mut file = RealDisk.create(&path).unwrap();
         let pieces = [&block[..], b"odd", &block[..]];
-        pieces.iter().for_each(|piece| file.write_all(piece).unwrap());
+        for piece in pieces {
+            file.write_all(piece).unwrap();
+            assert!(!is_open_for_appending(&path));
+        }
         file.sync().unwrap();
 
         let source = RealDisk.open(&path).unwrap();

@@ -3,7 +3,6 @@
 pub(crate) mod directory;
 pub(crate) mod disk;
 pub(crate) mod s3;
-mod s3_settings;
 
 use crate::buffer::Buffer;
 use ckpt_format::store::PrefixIdentity;

@@ -93,7 +93,8 @@ fn at_every_operation(fault: Fault) {
         if matches!(fault, Fault::Full | Fault::FullOnSync) {
             let lease = store_on(&disk.after_exit()).read_lease().unwrap();
             assert!(lease.generation == 0 || lease.record.token != 0, "{case}: the lease was emptied");
-            let is_clear = |error: &String| error.contains(" /prefix/") && error.contains("the disk is full");
+            let cause = if matches!(fault, Fault::Full) { "the disk is full" } else { "your quota is used up" };
+            let is_clear = |error: &String| error.contains(" /prefix/") && error.contains(cause);
             assert!(history.errors.iter().all(is_clear), "{case}: {:?}", history.errors);
         }
         let mut random = fastrand::Rng::with_seed(operation as u64);

@@ -163,7 +163,12 @@ impl Disk for SimulatedDisk {
         Ok(Box::new(Handle(self.clone(), self.operate(false, |state| state.find(path))?)))
     }
 
-    fn append(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
+    fn append(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        // A simulated file is always written at its end.
+        self.create(path)?.write_all(bytes)
+    }
+
+    fn create(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
         Ok(Box::new(Handle(self.clone(), self.operate(true, |state| state.find(path).or_else(|_| state.make(path)))?)))
     }
 

@@ -34,6 +34,7 @@ fn note(path: &str) -> Note {
         path: path.as_bytes().to_vec().into(),
         is_of_kept_file: false,
         time: 0,
+        clock_lead: 0,
         intent: Intent::Name,
         before: Before::Absent,
         contents: None,

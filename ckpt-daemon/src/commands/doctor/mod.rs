@@ -1,8 +1,13 @@
 //! `ckpt doctor` proves on each host that a checkpoint restarts, or says what stands in the way.
 
+mod features;
 pub mod probe;
+mod process;
+mod program;
 mod scratch;
 mod trial;
+
+pub use program::UsersProgram;
 
 use super::Common;
 use crate::job::Host;
@@ -29,7 +34,7 @@ enum Status {
 /// The outcome of one check. Its fields are the JSON that `--json` prints.
 #[derive(Debug, Serialize)]
 struct Finding {
-    /// Which check this is: `prefix`, `restore`, `gpu`, `network` or `space`.
+    /// Which check this is: `prefix`, `restore`, `gpu`, `network`, `kernel`, `cpu`, `space` or `program`.
     check: &'static str,
     host: Option<String>,
     status: Status,
@@ -48,14 +53,19 @@ impl Finding {
 }
 
 /// Runs the checks, and returns the report and the exit status. `options` are for the trial jobs' launchers.
-pub fn run(common: &Common, mut hosts: Vec<Host>, options: &[OsString]) -> Result<(String, u8)> {
+pub fn run(
+    common: &Common,
+    mut hosts: Vec<Host>,
+    options: &[OsString],
+    program: Option<UsersProgram>,
+) -> Result<(String, u8)> {
     let mut seen = HashSet::new();
     hosts.retain(|host| seen.insert(host.name.clone()));
-    trial::catch_interruptions()?;
+    process::catch_interruptions()?;
     let scratch = ScratchPrefix::within(&common.prefix);
     let mut findings = vec![Finding::new("prefix", None, &scratch, &format!("{} can be written", common.prefix))];
     if let Ok(scratch) = scratch {
-        findings.extend(run_checks(&scratch, &hosts, options)?);
+        findings.extend(run_checks(&scratch, &hosts, options, program)?);
     }
 
     let ok = findings.iter().all(|finding| finding.status != Status::Failed);
@@ -67,12 +77,18 @@ pub fn run(common: &Common, mut hosts: Vec<Host>, options: &[OsString]) -> Resul
     Ok((report, u8::from(!ok)))
 }
 
-fn run_checks(scratch: &ScratchPrefix, hosts: &[Host], options: &[OsString]) -> Result<Vec<Finding>> {
+fn run_checks(
+    scratch: &ScratchPrefix,
+    hosts: &[Host],
+    options: &[OsString],
+    program: Option<UsersProgram>,
+) -> Result<Vec<Finding>> {
     let ckpt = std::env::current_exe().context("cannot find the ckpt binary")?;
     let trial = |name: &str| Trial { ckpt: ckpt.clone(), prefix: scratch.prefix(name), options };
     let free_bytes = scratch.free_bytes()?;
     let mut findings = Vec::new();
     let mut working_hosts = Vec::new();
+    let mut host_features = Vec::new();
     let mut memory_bytes = 0;
     for batch in hosts.chunks(HOSTS_AT_ONCE) {
         thread::scope(|scope| {
@@ -81,14 +97,21 @@ fn run_checks(scratch: &ScratchPrefix, hosts: &[Host], options: &[OsString]) -> 
                 let outcome = trial(&format!("on-{name}")).restore_on(host);
                 let gpus = outcome.as_ref().map_or("", |report| &report.gpus);
                 let gpu_finding = check_gpu(gpus, host, || trial(&format!("gpu-on-{name}")).restore_on_gpu(host));
-                (outcome, gpu_finding)
+                let features = outcome.is_ok().then(|| trial(&format!("features-of-{name}")).features_of(host));
+                (outcome, gpu_finding, features)
             };
             let trials: Vec<_> = batch.iter().map(|host| scope.spawn(move || on_host(host))).collect();
             for (host, trial) in batch.iter().zip(trials) {
-                let (outcome, gpu_finding) = trial.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                let (outcome, gpu_finding, features) =
+                    trial.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
                 let success = "checkpointed and restored a process with a socket";
                 findings.push(Finding::new("restore", Some(host), &outcome, success));
                 findings.extend(gpu_finding);
+                match features {
+                    Some(Ok(features)) => host_features.push((host.name.clone(), features)),
+                    Some(failure) => findings.push(Finding::new("kernel", Some(host), &failure, "")),
+                    None => {}
+                }
                 if let Ok(report) = outcome {
                     memory_bytes += report.memory_bytes;
                     working_hosts.push(host.clone());
@@ -101,7 +124,12 @@ fn run_checks(scratch: &ScratchPrefix, hosts: &[Host], options: &[OsString]) -> 
         let outcome = trial("together").launch_on_all(&working_hosts);
         findings.push(Finding::new("network", None, &outcome, &success));
     }
+    findings.extend(features::kernel_findings(&host_features));
+    findings.extend(features::cpu_finding(&host_features));
     findings.extend(free_bytes.map(|free_bytes| space(free_bytes, memory_bytes)));
+    if let Some(program) = program.filter(|_| working_hosts.len() == hosts.len()) {
+        findings.extend(program.check(&trial("program")));
+    }
     Ok(findings)
 }
 

@@ -2,7 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 use ckpt_lib::gpu::{KernelTrial, Vendor};
+use ckpt_lib::host::{self, Baseline};
+use serde::{Deserialize, Serialize};
 use std::{
+    collections::BTreeSet,
     io::{Read, Write},
     net::{Ipv4Addr, TcpListener, TcpStream},
 };
@@ -56,5 +59,27 @@ pub fn run_on_gpu() -> Result<u8> {
         trial.finish()?;
         println!("alive {token}");
     }
+    Ok(0)
+}
+
+/// What a host has and lacks.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct HostFeatures {
+    /// The name of each feature that its kernel lacks, and what that costs.
+    pub lacking: Vec<(String, String)>,
+    pub cpu_features: BTreeSet<String>,
+}
+
+impl HostFeatures {
+    pub fn baseline(&self) -> Option<Baseline> {
+        Baseline::of_processor(&self.cpu_features)
+    }
+}
+
+/// Prints `features JSON`, as a proxy would find them.
+pub fn report_features() -> Result<u8> {
+    ckpt_lib::sandbox::enter()?;
+    let lacking = host::lacking_kernel_features().map(|(name, cost)| (name.into(), cost.into())).collect();
+    println!("features {}", serde_json::to_string(&HostFeatures { lacking, cpu_features: host::cpu_features()? })?);
     Ok(0)
 }

@@ -1,5 +1,6 @@
 //! The thread that drains images, oldest first: it copies them from the host's disk to the prefix.
 
+use crate::proxy::uplink::StepCoordinator;
 use anyhow::Result;
 use ckpt_lib::coordinator::{Notices, Progress};
 use ckpt_storage::{ImageId, LocalTier};
@@ -7,7 +8,7 @@ use std::{
     collections::VecDeque,
     sync::{Arc, Condvar, Mutex, MutexGuard},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(250);
@@ -36,7 +37,7 @@ struct QueueState {
 
 impl DrainQueue {
     /// Starts the thread, which reports its warnings and its progress to `launcher`.
-    pub fn start(local: LocalTier, launcher: impl Progress + Notices + Send + 'static) -> Result<Arc<Self>> {
+    pub fn start(local: LocalTier, launcher: StepCoordinator) -> Result<Arc<Self>> {
         let queue = Arc::new(Self::default());
         let for_thread = Arc::clone(&queue);
         thread::Builder::new().name("drain".into()).spawn(move || for_thread.run(&local, &launcher))?;
@@ -80,11 +81,15 @@ impl DrainQueue {
         state.images[0]
     }
 
-    fn run(&self, local: &LocalTier, launcher: &(impl Progress + Notices)) {
+    fn run(&self, local: &LocalTier, launcher: &StepCoordinator) {
         let mut retry_delay: Option<Duration> = None;
         loop {
             let id = self.next_image(retry_delay);
+            let began = Instant::now();
             let result = self.copy(id, local, launcher);
+            if result.is_ok() {
+                launcher.report_drain(began.elapsed());
+            }
             let num = id.attempt.num;
             let mut state = self.lock();
             match result {

@@ -6,15 +6,17 @@
 mod drain;
 mod partners;
 
+use super::uplink::StepCoordinator;
 use crate::protocol::step::{DrainDisk, SetUp};
 use anyhow::{Context, Result, ensure};
 use ckpt_lib::{
-    coordinator::{Coordinator, Progress},
+    coordinator::{Coordinator, Membership, Notices, Progress},
     secret::Secret,
     tcp::Contact,
 };
 use ckpt_storage::{Attempt, ImageReader, ImageWriter, LocalTier, NodeImage, Store};
 use drain::DrainQueue;
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use partners::Partners;
 use std::{path::Path, sync::Arc};
 
@@ -45,7 +47,7 @@ impl Levels {
         set_up: &SetUp,
         secret: &Secret,
         contact: &Contact,
-        coordinator: &(impl Coordinator + Clone + Send + 'static),
+        coordinator: &StepCoordinator,
     ) -> Result<Self> {
         let Some(folder) = set_up.settings.local.as_deref().map(Path::new) else {
             return Ok(Self::PrefixOnly(prefix.clone()));
@@ -56,6 +58,12 @@ impl Levels {
             !folder.canonicalize().is_ok_and(|folder| folder.starts_with(ckpt_abi::paths::SHM)),
             "--ckpoint-local: the job has a /dev/shm of its own, which ends with it; name a folder on a disk"
         );
+        if statfs(folder).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC) {
+            coordinator.notify(format!(
+                "--ckpoint-local: {} is a tmpfs, so its checkpoints count against the job's memory",
+                folder.display()
+            ));
+        }
         let partners = Partners::start(&local, set_up, secret, contact, coordinator)?;
         let first_on_host = set_up.ranks_before == 0;
         let drain = DrainQueue::start(local.clone(), coordinator.clone())?;

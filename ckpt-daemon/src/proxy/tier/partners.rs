@@ -1,4 +1,4 @@
-//! The disks of the job's other hosts, which keep second copies of images. Each connection proves the job's secret.
+//! The disks of the job's other hosts, which keep second copies of images. The connections are encrypted.
 
 use crate::protocol::step::SetUp;
 use anyhow::{Context, Result};
@@ -7,6 +7,7 @@ use ckpt_lib::{
     coordinator::{Coordinator, all_gather},
     listener::{Limits, Listener},
     secret::Secret,
+    secure::{self, SecureStream},
     tcp::Contact,
 };
 use ckpt_storage::{Channel, ImageId, LocalTier, NodeImage, Store};
@@ -116,18 +117,17 @@ fn connect_to_any(addresses: &[SocketAddr], secret: &Secret, timeout: Duration) 
     Err(failure)
 }
 
-fn connect(address: &SocketAddr, secret: &Secret, timeout: Duration) -> io::Result<TcpStream> {
-    let mut stream = TcpStream::connect_timeout(address, CONNECT_TIMEOUT.min(timeout))?;
+fn connect(address: &SocketAddr, secret: &Secret, timeout: Duration) -> io::Result<SecureStream<TcpStream>> {
+    let stream = TcpStream::connect_timeout(address, CONNECT_TIMEOUT.min(timeout))?;
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(timeout))?;
     stream.set_write_timeout(Some(timeout))?;
-    secret.greet(&mut stream)?;
-    Ok(stream)
+    secure::call(stream, secret)
 }
 
-fn serve_on_new_thread(mut stream: TcpStream, local: LocalTier) -> io::Result<()> {
+fn serve_on_new_thread(mut stream: SecureStream<TcpStream>, local: LocalTier) -> io::Result<()> {
     // The caller keeps the timeouts. This end only needs to notice a host that has vanished.
-    SockRef::from(&stream).set_keepalive(true)?;
+    SockRef::from(&stream.socket).set_keepalive(true)?;
     thread::Builder::new().name("partner".into()).spawn(move || local.serve(&mut stream))?;
     Ok(())
 }

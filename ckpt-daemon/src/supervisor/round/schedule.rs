@@ -14,6 +14,8 @@ pub struct Cost {
     pub pause: Duration,
     /// The time from a request until its checkpoint is durable. It rises at once and falls slowly.
     pub total: Duration,
+    /// With `--ckpoint-local`, the further time until it is in the prefix. It is the longest that has been seen.
+    pub drain: Duration,
 }
 
 impl Cost {
@@ -22,6 +24,7 @@ impl Cost {
         earlier.map_or(self, |earlier| Self {
             pause: (self.pause + earlier.pause) / 2,
             total: self.total.max(earlier.total.mul_f64(0.9)),
+            drain: self.drain.max(earlier.drain),
         })
     }
 }
@@ -55,7 +58,7 @@ pub fn last_round(began: Instant, limit: Instant, cost: Option<Cost>) -> Instant
     let window = limit.saturating_duration_since(began);
     let slack = (window / 50).clamp(Duration::from_secs(5), Duration::from_secs(60));
     // Three times the cost: a round may be under way, and the last may be slower than any before.
-    let margin = cost.map_or(slack.max(window / 10), |cost| cost.total * 3 + slack);
+    let margin = cost.map_or(slack.max(window / 10), |cost| (cost.total + cost.drain) * 3 + slack);
     // A job that stopped at once would be requeued for ever and get nowhere.
     began + window - margin.min(window / 2)
 }
@@ -72,7 +75,7 @@ mod tests {
     fn auto_follows_dalys_formula() {
         // sqrt(2 * 300 * 86400) = 7200; 7200 * (1 + 1/72 + 1/5184) - 300 = 7001.4
         let settings = Settings { interval: Some(Interval::Auto), mtbf: Some(secs(86400)), ..Settings::default() };
-        let cost = Cost { pause: secs(300), total: secs(900) };
+        let cost = Cost { pause: secs(300), total: secs(900), drain: secs(0) };
         assert_eq!(interval(&settings, Some(cost)).unwrap().as_secs(), 7001);
         assert_eq!(daly(secs(300), secs(100)), secs(100));
         assert_eq!(daly(secs(0), secs(0)), secs(0));
@@ -90,12 +93,14 @@ mod tests {
     fn the_last_round_begins_early_enough_for_its_cost() {
         let start = Instant::now();
         let margin = |window, total: Option<u64>| {
-            let cost = total.map(|total| Cost { pause: secs(1), total: secs(total) });
+            let cost = total.map(|total| Cost { pause: secs(1), total: secs(total), drain: secs(0) });
             (start + secs(window) - last_round(start, start + secs(window), cost)).as_secs()
         };
         assert_eq!(margin(4 * 3600, None), 1440);
         assert_eq!(margin(4 * 3600, Some(100)), 360);
         assert_eq!(margin(60, Some(1)), 8);
         assert_eq!(margin(60, Some(100)), 30);
+        let draining = Cost { pause: secs(1), total: secs(10), drain: secs(200) }.after(None);
+        assert_eq!(last_round(start, start + secs(4 * 3600), Some(draining)), start + secs(4 * 3600 - 690));
     }
 }

@@ -43,6 +43,8 @@ const SHORTEST_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct SessionOptions {
     /// It follows a failure.
     pub is_recovery: bool,
+    /// This launcher has lost a host.
+    pub follows_lost_host: bool,
     pub suspect_hosts: BTreeSet<String>,
     pub idle_hosts: Vec<String>,
 }
@@ -95,6 +97,7 @@ pub struct Session {
     phase: SessionPhase,
     /// The session follows a failure.
     is_recovery: bool,
+    follows_lost_host: bool,
     /// The start-up has been completed.
     has_started: bool,
     rounds: Rounds,
@@ -138,6 +141,7 @@ impl Session {
             phase: SessionPhase::Starting(Startup::new(id, &state, context)),
             state,
             is_recovery: options.is_recovery,
+            follows_lost_host: options.follows_lost_host,
             has_started: false,
             rounds: Rounds::default(),
             end: None,
@@ -292,6 +296,7 @@ impl Session {
                 Input::Progress
             }
             ToLauncher::Job(up) => return self.on_job_root_message(node, up, context),
+            ToLauncher::Drained(time) => return context.history.note_drain(time),
             ToLauncher::Notice(text) => return self.warn_once(node, text, context),
             // Without the shield the ranks have had the signal too, and what follows is up to them.
             ToLauncher::Terminated if self.state.job.world.shield_sigterm && context.takes_checkpoints() => {

@@ -244,7 +244,7 @@ impl Session {
     fn commit(&mut self, images: Images, context: &mut Context) {
         let Some(ActiveRound { began, open: Some(open), .. }) = &mut self.rounds.current else { return };
         let Some((mut state, time)) = open.snapshot.take() else { return };
-        let cost = Cost { pause: images.pause, total: context.now() - *began };
+        let cost = Cost { pause: images.pause, total: context.now() - *began, drain: Duration::ZERO };
         state.cost = Some(cost.after(context.history.cost));
         let manifest = Manifest {
             num: open.begun.attempt.num,

@@ -253,7 +253,9 @@ impl Session {
             (StartupStep::Meet | StartupStep::RollBackOutput, None) => {
                 (StartupStep::Launch, Some(launch_step(&self.state, self.is_recovery, &label, context)))
             }
-            (StartupStep::Meet, Some(_)) => (StartupStep::Check, Some(check_step(&self.state, context))),
+            (StartupStep::Meet, Some(_)) => {
+                (StartupStep::Check, Some(check_step(&self.state, self.follows_lost_host, context)))
+            }
             (StartupStep::Check, Some(num)) if is_dry_run => {
                 context.act(Action::PrintDryRun(dry_run(num, &self.state, context.folders.clone(), answers)));
                 self.end = Some(SessionEnd::Exit(0));
@@ -308,11 +310,13 @@ fn launch_step(state: &JobState, is_recovery: bool, label: &str, context: &Conte
         .into()
 }
 
-fn check_step(state: &JobState, context: &Context) -> Step {
+fn check_step(state: &JobState, follows_lost_host: bool, context: &Context) -> Step {
     let mut launcher_files: BTreeSet<_> = context.environment.redirected_files.iter().cloned().collect();
     launcher_files.extend(state.output.redirected.iter().map(|file| file.path.clone()));
     launcher_files.extend(state.output.file_lengths.iter().map(|(path, _)| path.clone()));
-    step::Check { accepted: context.request.accepted.clone(), launcher_files }.into()
+    // A lock that nobody gives up, moments after a host of the job was lost, is that host's.
+    let accepted = context.request.accepted.iter().chain(follows_lost_host.then_some(Doubt::StaleLock)).collect();
+    step::Check { accepted, launcher_files }.into()
 }
 
 fn meet_step(state: &JobState, answers: BTreeMap<NodeId, StepAnswer>) -> Step {

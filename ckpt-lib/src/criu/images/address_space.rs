@@ -1,6 +1,7 @@
 //! CRIU's list of the mappings of one process.
 
 use super::generated::images::{AddressSpace, Area};
+use crate::sys::mmap::MAP_DROPPABLE;
 use anyhow::{Context, Result};
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -9,6 +10,7 @@ use std::path::Path;
 const STATUS_REGULAR: u32 = 1;
 const STATUS_HEAP: u32 = 1 << 5;
 const STATUS_ANONYMOUS_PRIVATE: u32 = 1 << 9;
+const STATUS_GUARD: u32 = 1 << 16;
 
 /// Lets `change` edit the mappings of `pid`, among the images in `folder`.
 pub fn edit_address_space<T>(folder: &Path, pid: i32, change: impl FnOnce(&mut AddressSpace) -> T) -> Result<T> {
@@ -27,6 +29,14 @@ impl Area {
 }
 
 impl AddressSpace {
+    pub(crate) fn has_guard_region(&self) -> bool {
+        self.areas.iter().any(|area| area.status() & STATUS_GUARD != 0)
+    }
+
+    pub(crate) fn has_droppable_area(&self) -> bool {
+        self.areas.iter().any(|area| area.flags() as i32 & libc::MAP_TYPE == MAP_DROPPABLE)
+    }
+
     /// The addresses of each private, anonymous mapping other than the stack, and whether it is part of the heap.
     pub(crate) fn plain_areas(&self) -> Vec<(Range<u64>, bool)> {
         let plain = self.areas.iter().filter(|area| area.is_plain());

@@ -1,5 +1,6 @@
 //! Making the journal's entries, and appending them to the store.
 
+use crate::files::ServerClock;
 use crate::files::{
     contents,
     identity::FileIdentity,
@@ -111,7 +112,7 @@ impl JournalWriter {
             Ok(()) => {
                 state.contents = Contents::Note(sha256);
                 // The job writes straight after, perhaps within the same tick of the file system's clock.
-                state.steady = stamp.time_until_next_tick().is_zero();
+                state.steady = stamp.time_until_next_tick(ServerClock::of(file)?).is_zero();
             }
             Err(error) => self.warn_once(&error.to_string()),
         }

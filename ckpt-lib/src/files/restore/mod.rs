@@ -5,6 +5,7 @@
 
 mod attributes;
 mod displaced;
+mod locked;
 mod notes;
 mod plan;
 mod private_shm;
@@ -179,6 +180,7 @@ impl Rollback {
                 refresh_names(&plan.claimed_paths);
             }
         }
+        locked::replace_all(&plan.locked_files, coordinator)?;
         for (path, length) in &plan.restored_by_other_nodes {
             check_restored_by_other_node(path, *length)?;
         }

@@ -33,6 +33,8 @@ pub struct RollbackPlan {
     pub creations: Vec<(RealPath, Creation)>,
     /// The modes and times that are set on what is not a regular file.
     pub attributes: Vec<(RealPath, Attributes)>,
+    /// The files that are then replaced by copies, which leaves the locks on them behind.
+    pub locked_files: BTreeSet<RealPath>,
     /// The undo log must note these changes, as another checkpoint may need what they replace.
     pub needs_notes: bool,
     pub former_keys: FormerKeys,

@@ -14,6 +14,7 @@ use crate::{
         path::{RealPath, is_system_path},
         policy::ResolvedPolicy,
         record::{FilesRecord, InputFile, NamelessFile, UndoPosition},
+        server_clock::ServerClock,
         state::{Contents, FileStamp, FileState, PathState},
         undo::{EndedEpoch, folder_on_device, inode_key},
     },
@@ -142,7 +143,7 @@ impl Capturer<'_> {
             let is_open_data = input.has_descriptor && !input.is_code;
             let is_temporary = inventory.temporary_folders.iter().any(|folder| path.starts_with(folder));
             let (file, details) = self.save_input(path, input).with_context(|| format!("cannot save {path}"))?;
-            if input.is_mapped && !input.is_code && self.has_just_changed(&file.stamp) {
+            if input.is_mapped && !input.is_code && self.has_just_changed(path, &file.stamp) {
                 record.written_by_others.push(path.clone());
             }
             record.inputs.insert(path.clone(), InputFile { file, put_back: is_open_data || is_temporary });
@@ -172,10 +173,9 @@ impl Capturer<'_> {
     }
 
     /// Whether a file was written in the last moments, and since the job began to run.
-    fn has_just_changed(&self, stamp: &FileStamp) -> bool {
-        let (seconds, nanos) = stamp.modified;
-        let modified = UNIX_EPOCH + Duration::new(seconds.max(0) as u64, nanos as u32);
-        // The clock of a file server may be a little ahead.
+    fn has_just_changed(&self, path: &Path, stamp: &FileStamp) -> bool {
+        let modified = UNIX_EPOCH + Duration::from_nanos(ServerClock::at(path).to_local(stamp.modified).max(0) as u64);
+        // A server's lead is measured a little short, so the time may lie just ahead.
         let age = modified.elapsed().unwrap_or_else(|ahead| ahead.duration());
         modified > self.started && age < RECENT_WRITE
     }
@@ -237,7 +237,7 @@ impl Capturer<'_> {
         let metadata = file.metadata()?;
         let identity = FileIdentity::of(&file)?;
         let stamp = FileStamp::of(&metadata);
-        let steady = time != ReadTime::InPause && stamp.time_until_next_tick().is_zero();
+        let steady = time != ReadTime::InPause && stamp.time_until_next_tick(ServerClock::of(&file)?).is_zero();
         // A name that holds the stamp is found again by the next checkpoint if nothing has changed.
         let version = if steady {
             format!("{:x}.{:x}", stamp.changed.0, stamp.changed.1)

@@ -231,6 +231,7 @@ impl<'a> Switcher<'a> {
                 address += run_bytes as u64;
             }
             progress.advance(0);
+            progress.ensure_not_called_off()?;
         }
         Ok(end)
     }

@@ -9,6 +9,7 @@ use crate::files::{
     ledger::{Examined, LedgerEntry, MIN_APPENDED_BYTES},
     network_fs::refresh_names,
     path::RealPath,
+    server_clock::ServerClock,
     state::{Contents, FileStamp, FileState, PathState},
     undo::EndedEpoch,
 };
@@ -186,7 +187,7 @@ impl Capturer<'_> {
             };
         }
         // The stamp must show a later write, so the job must not write within the same tick.
-        std::thread::sleep(state.stamp.time_until_next_tick());
+        std::thread::sleep(state.stamp.time_until_next_tick(ServerClock::of(file)?));
         Ok(state)
     }
 

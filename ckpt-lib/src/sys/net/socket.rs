@@ -7,17 +7,30 @@ use super::interfaces;
 use ckpt_abi::addresses::{canonical, for_family};
 use libc::c_int;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, SockAddrStorage, Socket, Type};
 use std::{
     io,
     net::{IpAddr, SocketAddr},
-    os::fd::{AsFd, AsRawFd},
+    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
     time::Duration,
 };
 
 /// The option that says whether the program has fixed the buffer sizes. It came with Linux 5.15.
 pub const SO_BUF_LOCK: c_int = 72;
+
+/// Takes the descriptor out of the message that waits on a Unix socket.
+pub fn receive_fd(socket: &impl AsRawFd) -> io::Result<OwnedFd> {
+    let mut control = nix::cmsg_space!(RawFd);
+    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
+    let message = recvmsg::<()>(socket.as_raw_fd(), &mut [], Some(&mut control), flags)?;
+    match message.cmsgs()?.next() {
+        // SAFETY: the descriptor is new, and ours alone.
+        Some(ControlMessageOwned::ScmRights(fds)) if !fds.is_empty() => Ok(unsafe { OwnedFd::from_raw_fd(fds[0]) }),
+        _ => Err(io::Error::other("no descriptor has come")),
+    }
+}
 
 /// The two addresses of a connection, as one end sees them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

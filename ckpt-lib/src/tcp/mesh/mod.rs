@@ -1,4 +1,4 @@
-//! Authenticated links between proxies.
+//! Encrypted links between proxies.
 //!
 //! A link carries messages one way. It is made on first use and then kept, so a proxy is linked only
 //! to those that its node's connections lead to.
@@ -15,6 +15,7 @@ use crate::{
     coordinator::Coordinator,
     listener::{Limits, Listener},
     secret::Secret,
+    secure::{self, SecureStream},
     sys::net::{SocketExt, poll_once, tcp_socket_for},
 };
 use anyhow::{Context, Result, anyhow};
@@ -43,7 +44,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(120);
 const LIMITS: Limits = Limits { handshakes: 32, grace: Duration::from_secs(2), timeout: HANDSHAKE_TIMEOUT };
 
 /// The link to one node, if it is open. Each has its own lock, so a slow node delays no message to another.
-type OutgoingLink = Arc<Mutex<Option<Socket>>>;
+type OutgoingLink = Arc<Mutex<Option<SecureStream<Socket>>>>;
 
 /// One proxy's links to the others.
 pub struct Mesh {
@@ -60,8 +61,9 @@ impl Mesh {
     pub fn listen(this_node: NodeId, secret: Secret, queries: Sender<MeshMessage>) -> Result<Self> {
         let inbox = Arc::new(Inbox::new(queries));
         let reader = Reader::start(Arc::clone(&inbox))?;
-        let listener = Listener::open(0, secret.clone(), LIMITS, move |link| reader.add(link.into()))
-            .context("cannot listen for the other proxies")?;
+        let listener =
+            Listener::open(0, secret.clone(), LIMITS, move |link| reader.add(link.socket.into(), link.keys.decryptor))
+                .context("cannot listen for the other proxies")?;
         Ok(Self { this_node, secret, listener, layout: OnceLock::new(), outgoing: Mutex::default(), inbox })
     }
 
@@ -128,19 +130,21 @@ impl Mesh {
     fn write_frame(
         &self,
         to: NodeId,
-        link: &mut Option<Socket>,
+        link: &mut Option<SecureStream<Socket>>,
         bytes: &[u8],
         keep_trying: &mut dyn FnMut() -> bool,
     ) -> Result<()> {
         // Nothing comes back on a link, so one that is readable has been closed or reset.
-        let is_open = |socket: &Socket| socket.ready_events(PollFlags::POLLIN).is_ok_and(|events| events.is_empty());
-        let socket = match link.take().filter(is_open) {
-            Some(socket) => socket,
+        let is_open = |open: &SecureStream<Socket>| {
+            open.socket.ready_events(PollFlags::POLLIN).is_ok_and(|events| events.is_empty())
+        };
+        let mut open = match link.take().filter(is_open) {
+            Some(open) => open,
             None => self.connect(to)?,
         };
-        write_all(&socket, bytes, keep_trying)
+        write_all(&open.socket, &open.keys.encryptor.encrypt(bytes), keep_trying)
             .with_context(|| format!("cannot write to the proxy of {}", self.describe(to)))?;
-        *link = Some(socket);
+        *link = Some(open);
         Ok(())
     }
 
@@ -189,7 +193,7 @@ impl Mesh {
     }
 
     /// Makes a link to `node`, trying each address of its host.
-    fn connect(&self, node: NodeId) -> Result<Socket> {
+    fn connect(&self, node: NodeId) -> Result<SecureStream<Socket>> {
         let contact = |node| self.layout.get().and_then(|layout| layout.contact(node));
         let (own, other) =
             contact(self.this_node).zip(contact(node)).with_context(|| format!("node {node} is lost"))?;
@@ -197,7 +201,7 @@ impl Mesh {
         for ip in other.addresses_from(own) {
             let address = SocketAddr::new(ip, other.port);
             match self.connect_to_address(address) {
-                Ok(socket) => return Ok(socket),
+                Ok(link) => return Ok(link),
                 Err(error) => failures.push(format!("{address}: {error}")),
             }
         }
@@ -209,13 +213,12 @@ impl Mesh {
         ))
     }
 
-    fn connect_to_address(&self, address: SocketAddr) -> io::Result<Socket> {
-        let mut socket = tcp_socket_for(address.ip())?;
+    fn connect_to_address(&self, address: SocketAddr) -> io::Result<SecureStream<Socket>> {
+        let socket = tcp_socket_for(address.ip())?;
         socket.connect_timeout(&address.into(), CONNECT_TIMEOUT)?;
         socket.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE))?;
-        self.secret.greet(&mut socket)?;
-        Ok(socket)
+        secure::call(socket, &self.secret)
     }
 }
 

@@ -3,8 +3,8 @@
 //! It reads whatever the rest of the proxy is doing, so two proxies that write to each other cannot deadlock.
 
 use super::inbox::Inbox;
+use crate::secure::Decryptor;
 use crate::sys::net::{Received, SocketExt};
-use ckpt_abi::frame;
 use crossbeam_channel::{Receiver, Sender};
 use mio::{Events, Interest, Poll, Token, Waker, unix::SourceFd};
 use socket2::Socket;
@@ -12,11 +12,11 @@ use std::{collections::HashMap, io, os::fd::AsRawFd, sync::Arc, thread};
 
 /// The waker's token. A link's token is its descriptor.
 const NEW_LINKS: Token = Token(usize::MAX);
-const MIN_READ_BYTES: usize = 1 << 16;
+const READ_BYTES: usize = 1 << 16;
 
 /// The handle through which the thread is given links.
 pub struct Reader {
-    new_links: Sender<Socket>,
+    new_links: Sender<Link>,
     waker: Waker,
 }
 
@@ -34,14 +34,14 @@ impl Reader {
     }
 
     /// Adds a link whose other end has proved the job's secret.
-    pub fn add(&self, link: Socket) {
+    pub fn add(&self, socket: Socket, decryptor: Decryptor) {
         // Neither fails while the thread runs, and the thread reports its own end.
-        let _ = self.new_links.send(link);
+        let _ = self.new_links.send(Link { socket, decryptor });
         let _ = self.waker.wake();
     }
 }
 
-fn read_links(mut poll: Poll, new_links: &Receiver<Socket>, inbox: &Inbox) -> io::Result<()> {
+fn read_links(mut poll: Poll, new_links: &Receiver<Link>, inbox: &Inbox) -> io::Result<()> {
     let mut links = HashMap::new();
     let mut events = Events::with_capacity(256);
     loop {
@@ -57,54 +57,40 @@ fn read_links(mut poll: Poll, new_links: &Receiver<Socket>, inbox: &Inbox) -> io
                 links.remove(&token);
             }
         }
-        for socket in new_links.try_iter() {
-            let token = Token(socket.as_raw_fd() as usize);
+        for link in new_links.try_iter() {
+            let descriptor = link.socket.as_raw_fd();
+            let token = Token(descriptor as usize);
             // Bytes that have arrived already cause an event too.
-            if let Err(error) = poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), token, Interest::READABLE)
-            {
+            if let Err(error) = poll.registry().register(&mut SourceFd(&descriptor), token, Interest::READABLE) {
                 tracing::warn!("cannot read a link from another proxy: {error}");
                 continue;
             }
-            links.insert(token, Link { socket, buffer: Vec::new() });
+            links.insert(token, link);
         }
     }
 }
 
 struct Link {
     socket: Socket,
-    /// The start of a frame that has not arrived in full.
-    buffer: Vec<u8>,
+    decryptor: Decryptor,
 }
 
 impl Link {
     /// Reads until the socket would block, since mio reports only new bytes. An error ends the link.
     fn read_available(&mut self, inbox: &Inbox) -> io::Result<()> {
+        let mut bytes = Vec::new();
         loop {
-            let limit = self.buffer.len().max(MIN_READ_BYTES);
-            match self.socket.read_some(&mut self.buffer, limit, 0) {
-                Received::Bytes(_) => self.deliver_whole_frames(inbox)?,
-                Received::WouldBlock => break,
+            bytes.clear();
+            match self.socket.read_some(&mut bytes, READ_BYTES, 0) {
+                Received::Bytes(_) => self.decryptor.receive(&bytes)?,
+                Received::WouldBlock => return Ok(()),
                 Received::EndOfFile => return Err(io::ErrorKind::UnexpectedEof.into()),
                 Received::Reset => return Err(io::ErrorKind::ConnectionReset.into()),
             }
+            while let Some(message) = self.decryptor.take_frame()? {
+                inbox.deliver(message);
+            }
         }
-        if self.buffer.is_empty() {
-            // A link is idle between rounds, and a node may have thousands.
-            self.buffer.shrink_to_fit();
-        }
-        Ok(())
-    }
-
-    fn deliver_whole_frames(&mut self, inbox: &Inbox) -> io::Result<()> {
-        let mut rest = self.buffer.as_slice();
-        while let Some((&header, after_header)) = rest.split_first_chunk() {
-            let Some((body, after_body)) = after_header.split_at_checked(frame::body_length(header)?) else { break };
-            inbox.deliver(frame::from_bytes(body)?);
-            rest = after_body;
-        }
-        let delivered = self.buffer.len() - rest.len();
-        self.buffer.drain(..delivered);
-        Ok(())
     }
 }
 
@@ -112,6 +98,8 @@ impl Link {
 mod tests {
     use super::super::message::{Body, MeshMessage, TRIAL_TAG};
     use super::*;
+    use crate::secure::{SecureStream, tests::key_pair};
+    use ckpt_abi::frame;
     use socket2::{Domain, Type};
     use std::{
         io::{Read, Write},
@@ -121,13 +109,14 @@ mod tests {
     const DEADLINE: Duration = Duration::from_secs(60);
 
     /// Returns the writing end of a link that a new reader reads, and the queries that come out of it.
-    fn link() -> (Socket, Receiver<MeshMessage>, Reader) {
+    fn link() -> (SecureStream<Socket>, Receiver<MeshMessage>, Reader) {
         let (sender, queries) = crossbeam_channel::unbounded();
         let reader = Reader::start(Arc::new(Inbox::new(sender))).unwrap();
         let (writing, reading) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
         writing.set_read_timeout(Some(DEADLINE)).unwrap();
-        reader.add(reading);
-        (writing, queries, reader)
+        let (caller, listener) = key_pair();
+        reader.add(reading, listener.decryptor);
+        (SecureStream::new(writing, caller), queries, reader)
     }
 
     #[test]

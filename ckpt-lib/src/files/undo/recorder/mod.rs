@@ -8,6 +8,7 @@ use super::{
     status::{Found, InodeNumber, inode_key, is_linked_special},
     subject::Subject,
 };
+use crate::files::ServerClock;
 use crate::{
     coordinator::Progress,
     files::{
@@ -339,10 +340,13 @@ impl Recorder {
 }
 
 fn blank_note(path: &RealPath, intent: Intent, before: Before) -> Note {
+    // A rollback compares only the times of what was there.
+    let clock = if before == Before::Absent { ServerClock::default() } else { ServerClock::at(path) };
     Note {
         path: path.clone().into(),
         is_of_kept_file: false,
         time: super::now(),
+        clock_lead: clock.lead,
         intent,
         before,
         contents: None,

@@ -1,10 +1,21 @@
 //! A prefix in an S3 bucket. Every put is atomic and durable by itself.
 
+mod profile;
+mod retries;
+mod settings;
+#[cfg(test)]
+mod tests;
+
 use super::{Backend, Entry, Sink, Source, found};
-use crate::{buffer::Buffer, location::Bucket};
+use crate::{buffer::Buffer, location::Bucket, names};
 use ckpt_format::store::PrefixIdentity;
 use object_store::{MultipartUpload, ObjectStore, PutMode, PutPayload, aws::AmazonS3, path::Path};
-use std::{collections::VecDeque, io, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    io,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 use tokio::{runtime::Runtime, task::JoinHandle};
 
 const FIRST_PART_BYTES: usize = 8 << 20;
@@ -17,6 +28,10 @@ struct Client {
     store: AmazonS3,
     root: Path,
     name: String,
+    /// Whether the keys end at a fixed time, with no way to get new ones.
+    has_session_token: bool,
+    /// Whether the server refuses a conditional put to a key that exists. It is known once the prefix is prepared.
+    has_conditional_puts: OnceLock<bool>,
     /// This is `None` only while the client is being dropped.
     runtime: Option<Runtime>,
 }
@@ -33,12 +48,19 @@ impl Drop for Client {
 impl S3 {
     /// Makes a client. No request is sent yet.
     pub fn connect(bucket: &Bucket) -> io::Result<Self> {
-        let builder = super::s3_settings::builder(bucket).map_err(io::Error::other)?;
+        let builder = settings::builder(bucket).map_err(io::Error::other)?;
         let store = builder.build().map_err(to_io_error)?;
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).thread_name("s3").enable_all().build()?;
         let root = Path::parse(&bucket.path).map_err(io::Error::other)?;
-        Ok(Self(Arc::new(Client { store, name: format!("s3://{}/{root}", bucket.name), root, runtime: Some(runtime) })))
+        Ok(Self(Arc::new(Client {
+            store,
+            name: format!("s3://{}/{root}", bucket.name),
+            root,
+            has_session_token: bucket.variable("AWS_SESSION_TOKEN").is_some(),
+            has_conditional_puts: OnceLock::new(),
+            runtime: Some(runtime),
+        })))
     }
 
     fn path(&self, key: &str) -> Path {
@@ -61,6 +83,11 @@ impl S3 {
 
     /// Puts an object unless the key exists. Returns false if the key holds something else already.
     fn put_new(&self, key: &str, bytes: &[u8]) -> io::Result<bool> {
+        if self.0.has_conditional_puts.get() == Some(&false)
+            && let Some(present) = found(self.get(key))?
+        {
+            return Ok(present == bytes);
+        }
         match self.wait(self.0.store.put_opts(&self.path(key), bytes.to_vec().into(), PutMode::Create.into())) {
             // A retry may have met its own first try.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
@@ -68,6 +95,14 @@ impl S3 {
             }
             other => other.map(|_| true),
         }
+    }
+
+    fn probe_conditional_puts(&self) -> io::Result<bool> {
+        let key = names::temporary(&format!("{}/probe", names::NOTES));
+        self.put_new(&key, b"first")?;
+        let was_overwritten = self.put_new(&key, b"second");
+        self.remove(&key)?;
+        Ok(!was_overwritten?)
     }
 }
 
@@ -90,6 +125,23 @@ fn to_io_error(error: object_store::Error) -> io::Error {
 
 impl Backend for S3 {
     fn prepare(&self) -> io::Result<()> {
+        if self.0.has_conditional_puts.get().is_some() {
+            return Ok(());
+        }
+        let has_conditional_puts = self.probe_conditional_puts()?;
+        if !self.0.has_conditional_puts.get_or_init(|| has_conditional_puts) {
+            tracing::warn!(
+                "the server of {} ignores If-None-Match, so two jobs that start at the same moment could both take this \
+                 prefix and overwrite each other's checkpoints. Start only one, or use a server with conditional puts",
+                self.0.name
+            );
+        }
+        if self.0.has_session_token {
+            tracing::warn!(
+                "checkpoints will fail once AWS_SESSION_TOKEN has expired. For a longer job, unset the keys and set \
+                 AWS_PROFILE, whose keys are renewed"
+            );
+        }
         Ok(())
     }
 

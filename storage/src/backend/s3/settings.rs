@@ -1,22 +1,26 @@
 //! Turns the `AWS_*` variables into an S3 client's settings.
 
+use super::{profile::Profile, retries::RetryingConnector};
 use crate::location::Bucket;
 use object_store::{BackoffConfig, ClientOptions, RetryConfig, aws::AmazonS3Builder};
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 use url::Url;
 
-/// How long a request is tried again. With [`REQUEST_TIMEOUT`] it stays under the default of `--ckpoint-timeout`.
-const RETRY_FOR: Duration = Duration::from_secs(45);
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a request is tried again. It is longer than [`REQUEST_TIMEOUT`], so that one which times out gets another
+/// try, and the two together stay under the default of `--ckpoint-timeout`.
+const RETRY_FOR: Duration = Duration::from_secs(60);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(55);
 
 /// These variables go into a header or a host name, where an unusual character would make the client panic.
 const HEADER_VARIABLES: [&str; 4] = ["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"];
 /// These variables name a source of keys other than the instance's role.
 const ROLE_VARIABLES: [&str; 3] =
     ["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"];
+/// These variables ask for the keys of a profile.
+const PROFILE_VARIABLES: [&str; 3] = ["AWS_PROFILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"];
 
 pub(super) fn builder(bucket: &Bucket) -> Result<AmazonS3Builder, String> {
-    let variable = |name: &str| bucket.variables.get(name).filter(|value| !value.is_empty());
+    let variable = |name: &str| bucket.variable(name);
     for (name, value) in HEADER_VARIABLES.iter().filter_map(|name| Some((name, variable(name)?))) {
         let is_allowed = |byte: u8| match name.ends_with("REGION") {
             true => byte.is_ascii_alphanumeric() || b"-_".contains(&byte),
@@ -29,12 +33,10 @@ pub(super) fn builder(bucket: &Bucket) -> Result<AmazonS3Builder, String> {
     let endpoint = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"].into_iter().find_map(variable);
     // With no keys the client asks the cloud's metadata address, and where there is none that wastes a minute.
     let no_instance_role = endpoint.is_some()
-        || variable("AWS_PROFILE").is_some()
+        || PROFILE_VARIABLES.into_iter().any(|name| variable(name).is_some())
         || variable("AWS_EC2_METADATA_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
-    if no_instance_role && ROLE_VARIABLES.into_iter().chain(["AWS_ACCESS_KEY_ID"]).all(|name| variable(name).is_none())
-    {
-        return Err("there are no keys: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (~/.aws is not read)".into());
-    }
+    let has_other_keys = ROLE_VARIABLES.into_iter().chain(["AWS_ACCESS_KEY_ID"]).any(|name| variable(name).is_some());
+    let profile = (no_instance_role && !has_other_keys).then(|| Profile::open(bucket)).transpose()?;
 
     let attempts = variable("AWS_MAX_ATTEMPTS").map_or(Ok(10), |text| text.parse::<usize>());
     let retry = RetryConfig {
@@ -52,6 +54,12 @@ pub(super) fn builder(bucket: &Bucket) -> Result<AmazonS3Builder, String> {
             builder = builder.with_config(key, value);
         }
     }
+    if let Some(profile) = profile {
+        if let Some(region) = profile.region().filter(|_| variable("AWS_DEFAULT_REGION").is_none()) {
+            builder = builder.with_region(region);
+        }
+        builder = builder.with_credentials(Arc::new(profile));
+    }
     if let Some(region) = variable("AWS_REGION") {
         builder = builder.with_region(region);
     }
@@ -63,7 +71,7 @@ pub(super) fn builder(bucket: &Bucket) -> Result<AmazonS3Builder, String> {
             builder = builder.with_allow_http(true);
         }
     }
-    Ok(builder.with_bucket_name(&bucket.name).with_retry(retry))
+    Ok(builder.with_bucket_name(&bucket.name).with_retry(retry).with_http_connector(RetryingConnector))
 }
 
 #[cfg(test)]
@@ -72,8 +80,13 @@ mod tests {
 
     /// Makes no client, so no request can be sent.
     fn refusal(changes: &[(&str, &str)]) -> Option<String> {
-        let sound =
-            [("AWS_ENDPOINT_URL", "http://127.0.0.1:9"), ("AWS_ACCESS_KEY_ID", "id"), ("AWS_SECRET_ACCESS_KEY", "key")];
+        let sound = [
+            ("AWS_ENDPOINT_URL", "http://127.0.0.1:9"),
+            ("AWS_ACCESS_KEY_ID", "id"),
+            ("AWS_SECRET_ACCESS_KEY", "key"),
+            ("AWS_SHARED_CREDENTIALS_FILE", "/dev/null"),
+            ("AWS_CONFIG_FILE", "/dev/null"),
+        ];
         let variables = sound.iter().chain(changes).map(|&(name, value)| (name.into(), value.into())).collect();
         builder(&Bucket { name: "bucket".into(), path: String::new(), variables }).err()
     }
