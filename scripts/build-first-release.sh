@@ -16,10 +16,15 @@ trap 'rm -rf "$work"' EXIT
 
 # A copy of today's build saves compiling the dependencies. The folder itself cannot be shared, because cargo
 # gives the two versions of our own crates the same file names.
+built=${CARGO_TARGET_DIR:-target}
+cargo=(cargo)
+if install_portable_toolchain; then
+    built+=/portable
+    cargo=(with_portable_toolchain cargo)
+fi
 mkdir "$work/target"
 for folder in release embedded; do
-    built=${CARGO_TARGET_DIR:-target}/$folder
-    [[ ! -d $built ]] || cp -a --reflink=auto "$built" "$work/target"
+    [[ ! -d $built/$folder ]] || cp -a --reflink=auto "$built/$folder" "$work/target"
 done
 unpack_first_release "$work"
 
@@ -28,7 +33,7 @@ unoptimised=()
 for package in ckpt ckpt-lib ckpt-restart; do
     unoptimised+=(--config "profile.release.package.$package.opt-level=0")
 done
-(cd "$work" && CARGO_TARGET_DIR=$work/target cargo build --release --locked --bin ckpt "${unoptimised[@]}")
+(cd "$work" && CARGO_TARGET_DIR=$work/target "${cargo[@]}" build --release --locked --bin ckpt "${unoptimised[@]}")
 
 install -D "$work/target/release/ckpt" "$binary.partial"
 mv "$binary.partial" "$binary"

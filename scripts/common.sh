@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # What the other scripts share. They source it from the root of the checkout.
 
+checkout=$PWD
+
 fail() {
     echo "${0##*/}: $*" >&2
     exit 1
@@ -87,6 +89,18 @@ debian_mirror() {
     "${query[@]}" | sed -n 1p
 }
 
+# use_suite FOLDER SUITE: sets `private` to the options that make apt see only that suite, and keep its files in
+# FOLDER/SUITE.
+use_suite() {
+    local state=$1/$2
+    install_packages debian-archive-keyring
+    mkdir -p "$state"/{lists/partial,cache/archives/partial}
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $(debian_mirror) $2 main" >"$state/sources"
+    private=(-qq -o "Dir::Etc::SourceList=$state/sources" -o Dir::Etc::SourceParts=- -o Debug::NoLocking=1
+        -o "Dir::State::Lists=$state/lists" -o "Dir::Cache=$state/cache" -o "APT::Sandbox::User=$(id -un)")
+    apt-get "${private[@]}" update
+}
+
 # Puts a CRIU in the folder given, or in the one where ckpt looks, and sets `criu` to its path.
 install_criu() {
     install_packages debian-archive-keyring
@@ -104,6 +118,32 @@ unpack_first_release() {
         fail "the first release, commit $commit, is not in this clone. Fetch the history: git fetch --unshallow"
     mkdir -p "$1"
     git archive "$commit" | tar --extract --touch --no-same-owner --directory "$1"
+}
+
+# Installs a C compiler whose C library is glibc 2.28, as Enterprise Linux 8 has it. It fails if there is no conda.
+install_portable_toolchain() {
+    toolchain=${CKPT_TOOLCHAIN:-${CKPT_TEST_TOOLS:-/opt/ckpt-test}/toolchain}
+    install_conda_prefix "$toolchain" gcc_impl_linux-64=14 sysroot_linux-64=2.28 >&2
+    [[ -x $toolchain/bin/x86_64-conda-linux-gnu-gcc ]]
+}
+
+# Runs a command, such as `cargo build`, with that compiler as the one for C and as Rust's linker.
+with_portable_toolchain() {
+    CC=$toolchain/bin/x86_64-conda-linux-gnu-gcc \
+        CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=$checkout/packaging/portable-cc "$@"
+}
+
+# Builds release binaries that need only glibc 2.28, and sets `release` to their folder.
+build_portable() {
+    local target=${CARGO_TARGET_DIR:-target}/portable
+    say "Building ckpt for glibc 2.28" >&2
+    with_portable_toolchain cargo build --release --locked --target-dir "$target"
+    release=$(realpath "$target/release")
+}
+
+# Builds the binaries that the tests run: the portable ones, which users get, if this machine can.
+build_for_tests() {
+    if install_portable_toolchain; then build_portable; else build_release; fi
 }
 
 # Builds the release binaries, and sets `release` to their folder.

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the tests need and this machine lacks: Debian's packages, and in the tools folder
-# (CKPT_TEST_TOOLS, or /opt/ckpt-test) CRIU and, from conda-forge, newer MPI libraries and an S3 server.
+# (CKPT_TEST_TOOLS, or /opt/ckpt-test) CRIU, the newest Slurm, what the guests need and, from conda-forge, newer MPI
+# libraries and an S3 server.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/common.sh
@@ -14,7 +15,8 @@ install_packages \
     lammps hpcc netpipe-mpich2 python3-mpi4py python3-numpy \
     libaio-dev liburing-dev numactl \
     iproute2 nftables procps util-linux openssh-client openssh-server rsync \
-    munge slurmctld slurmd slurm-client debootstrap
+    munge slurmctld slurmd slurm-client debootstrap \
+    rpm lmod
 
 [[ -d $tools ]] || as_root install -d -o "$(id -u)" -g "$(id -g)" "$tools"
 [[ -n ${HYDRA_CKPOINT_CRIU:-} ]] || install_criu "$tools/criu"
@@ -25,6 +27,9 @@ if [[ ! -x $tools/nscd/usr/sbin/nscd ]]; then
     mkdir -p "$tools/nscd"
     (cd "$tools/nscd" && apt-get -qq -o APT::Sandbox::User=root download nscd && dpkg-deb --extract nscd_*.deb .)
 fi
+
+scripts/setup-newest-slurm.sh "$tools/newest-slurm"
+tests/guest/setup.sh "$tools/guest"
 
 install_conda_prefix "$tools/mpich5" mpich=5.0.2 mpi4py numpy
 install_conda_prefix "$tools/mpich3" mpich=3.4.3

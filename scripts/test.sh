@@ -18,7 +18,7 @@ trap 'rm -rf "$work"' EXIT
 if as_root docker info >/dev/null 2>&1; then
     as_root nice docker/prepare.sh "${CKPT_TEST_TOOLS:-/opt/ckpt-test}/docker" >"$work/docker.log" 2>&1 &
 fi
-build_release
+build_for_tests
 scripts/build-first-release.sh
 say "Building the tests"
 cargo test --workspace --locked --no-run --quiet "$@"
