@@ -3,9 +3,10 @@
 #
 #   tests/guest/boot.sh 5.10|6.1|6.12 COMMAND...
 #
-# The guest is emulated, has no network device, and has two NUMA nodes of one CPU each. It sees this machine's files,
+# The guest is emulated, and has two NUMA nodes of one CPU each. It sees this machine's files,
 # read-only, and has a fresh ext4 disk for /var/tmp. The variables CKPT_* are passed on.
-# CKPT_GUEST_CPU names QEMU's processor model.
+# CKPT_GUEST_CPU names QEMU's processor model. The guest has a network device only if CKPT_GUEST_TAP names a tap
+# device for it, and then CKPT_GUEST_MAC is its address.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -30,7 +31,7 @@ make_initramfs() {
         number=$((number + 1))
         xz --decompress --stdout --force "$module" >"$work/initramfs/$number.ko"
     done < <(modprobe --dirname "$kernel" --set-version "$release" --all --show-depends \
-        virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 | awk '$1 == "insmod" && !seen[$2]++ { print $2 }')
+        virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 quota_v2 | awk '$1 == "insmod" && !seen[$2]++ { print $2 }')
     (cd "$work/initramfs" && find . | cpio --quiet --create --format=newc) >"$work/initramfs.cpio"
 }
 
@@ -43,7 +44,7 @@ make_disk() {
         declare -p tools kernel programs "${!CKPT_@}" "${!RUST_@}"
         printf 'cd %q\ncommand=(%s)\n' "$PWD" "$(printf '%q ' "$@")"
     } >"$work/disk/settings"
-    mkfs.ext4 -q -E lazy_journal_init -d "$work/disk" "$work/disk.img" 8G >/dev/null
+    mkfs.ext4 -q -O quota -E lazy_journal_init -d "$work/disk" "$work/disk.img" 8G >/dev/null
 }
 
 make_initramfs
@@ -59,6 +60,10 @@ options=(
     -drive "file=$work/disk.img,format=raw,if=virtio,cache=unsafe"
     -virtfs "local,path=/,mount_tag=host,security_model=none,multidevs=remap,readonly=on"
     -serial stdio -serial "file:$work/status"
+)
+[[ -z ${CKPT_GUEST_TAP:-} ]] || options+=(
+    -netdev "tap,id=tap,ifname=$CKPT_GUEST_TAP,script=no,downscript=no"
+    -device "virtio-net-pci,netdev=tap,mac=$CKPT_GUEST_MAC,romfile="
 )
 QEMU_MODULE_DIR=$programs/usr/lib/x86_64-linux-gnu/qemu \
     LD_LIBRARY_PATH=$programs/usr/lib/x86_64-linux-gnu:$programs/lib/x86_64-linux-gnu \

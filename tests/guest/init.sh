@@ -10,6 +10,6 @@ for module in /*.ko; do
 done
 mount -t devtmpfs dev /dev
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /new
-mount -t ext4 /dev/vda /new/var/tmp
+mount -t ext4 -o usrquota /dev/vda /new/var/tmp
 mount --move /dev /new/dev
 exec switch_root /new /var/tmp/start.sh

@@ -9,18 +9,9 @@ source scripts/common.sh
 readonly folder=${1:?needs a folder}
 declare -rA suite_of_kernel=([5.10]=bullseye [6.1]=bookworm [6.12]=trixie)
 
-install_packages debian-archive-keyring kmod cpio e2fsprogs xz-utils
+install_packages kmod cpio e2fsprogs xz-utils
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-
-# use_suite SUITE: points `private` at a list of that suite's packages.
-use_suite() {
-    mkdir -p "$work/$1"/{lists/partial,cache/archives/partial}
-    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $(debian_mirror) $1 main" >"$work/$1/sources"
-    private=(-qq -o "Dir::Etc::SourceList=$work/$1/sources" -o Dir::Etc::SourceParts=- -o Debug::NoLocking=1
-        -o "Dir::State::Lists=$work/$1/lists" -o "Dir::Cache=$work/$1/cache" -o "APT::Sandbox::User=$(id -un)")
-    apt-get "${private[@]}" update
-}
 
 # unpack NAME PACKAGE_FILE...: unpacks into a folder that gets its name only when it is whole.
 unpack() {
@@ -41,17 +32,17 @@ if [[ ! -d $folder/programs ]]; then
     say "Unpacking QEMU and the NFS tools"
     # shellcheck disable=SC1091 # it is the machine's
     own_suite=$(source /etc/os-release && echo "$VERSION_CODENAME")
-    use_suite "$own_suite"
+    use_suite "$work" "$own_suite"
     # This fetches the packages themselves, and only those of their dependencies that the machine lacks.
     apt-get "${private[@]}" install --yes --download-only --reinstall --no-install-recommends --allow-downgrades \
-        qemu-system-{x86,common,data} seabios busybox-static nfs-kernel-server nfs-common rpcbind >/dev/null
+        qemu-system-{x86,common,data} seabios busybox-static nfs-kernel-server nfs-common rpcbind quota >/dev/null
     unpack programs "$work/$own_suite"/cache/archives/*.deb
 fi
 
 for kernel in "${!suite_of_kernel[@]}"; do
     [[ ! -d $folder/$kernel ]] || continue
     say "Unpacking Linux $kernel"
-    use_suite "${suite_of_kernel[$kernel]}"
+    use_suite "$work" "${suite_of_kernel[$kernel]}"
     package=$(apt-cache "${private[@]}" -o Dir::State::status=/dev/null depends linux-image-amd64 | grep -om 1 'linux-image-[0-9].*')
     (cd "$work" && apt-get "${private[@]}" download "$package")
     unpack "$kernel" "$work/$package"_*.deb

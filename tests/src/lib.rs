@@ -31,14 +31,14 @@ mod steps;
 mod system;
 pub mod tools;
 
-pub use cluster::{Cluster, ClusterOptions, Host, HostOptions};
+pub use cluster::{Cluster, ClusterOptions, Guest, GuestOptions, Host, HostOptions};
 pub use job::Job;
 pub use launch::Launch;
 pub use nix::sys::signal::Signal;
 pub use outcome::Outcome;
 pub use process::Process;
 pub use programs::{Mpi, program, program_with};
-pub use slurm::Slurm;
+pub use slurm::{Slurm, SlurmRelease};
 pub use steps::Steps;
 pub use system::{deadline, setting, wait_until};
 

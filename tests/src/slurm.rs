@@ -1,9 +1,19 @@
 //! Runs a real Slurm on a test cluster: munge everywhere, slurmctld on the head, and slurmd on the nodes.
 
-use crate::{Cluster, Host, cluster::write_file, wait_until};
+use crate::{Cluster, Host, cluster::write_file, tools, wait_until};
 use std::{fs, path::PathBuf, thread};
 
-/// A running Slurm.
+const CGROUP_SETTINGS: &str = "ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\nIgnoreSystemd=yes\n";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SlurmRelease {
+    /// The one that this machine's Debian has.
+    Installed,
+    /// The one that `scripts/setup-newest-slurm.sh` has unpacked.
+    Newest,
+}
+
+/// A running Slurm, which tracks processes and limits memory by cgroups.
 ///
 /// The partition `low` is the default, and a job in `high` preempts and requeues those in it.
 /// Time limits are in whole minutes, and slurmctld looks at them only every 30 seconds.
@@ -17,14 +27,18 @@ pub struct Slurm<'a> {
 impl<'a> Slurm<'a> {
     /// Starts Slurm on `node1` to `node3`, with 2 CPUs each. Call it before anything else runs there.
     pub fn start(cluster: &'a Cluster) -> Self {
-        Self::start_with(cluster, "")
+        Self::start_with(cluster, SlurmRelease::Installed, "")
     }
 
     /// Does as [`start`](Self::start), with more lines for `slurm.conf` that override the usual ones.
-    pub fn start_with(cluster: &'a Cluster, settings: &str) -> Self {
+    pub fn start_with(cluster: &'a Cluster, release: SlurmRelease, settings: &str) -> Self {
         let head = cluster.head();
         let folder = head.setup().folder.join("etc/slurm");
-        let usual = include_str!("slurm.conf").replace("FOLDER", folder.to_str().unwrap());
+        let mut usual = include_str!("slurm.conf").replace("FOLDER", folder.to_str().unwrap());
+        if release == SlurmRelease::Newest {
+            usual += &put_newest_in_place(cluster);
+        }
+        write_file(&folder.join("cgroup.conf"), CGROUP_SETTINGS, 0o644);
         let overridden = |line: &str| {
             let key = line.split('=').next();
             settings.lines().any(|setting| setting.split('=').next() == key)
@@ -50,10 +64,16 @@ impl<'a> Slurm<'a> {
 
     fn start_daemon(&self, host: &Host, daemon: &str) {
         let folder = self.folder.display();
+        let cgroup = host.setup().folder.file_name().unwrap().to_str().unwrap();
+        let words = match daemon {
+            "slurmd" => vec!["sh", "-c", include_str!("slurmd.sh"), daemon, cgroup],
+            _ => vec![daemon, "-D"],
+        };
+        let command = shlex::try_join(words).unwrap();
         host.root_shell(&format!(
             "mkdir -m 755 /run/munge
              munged --force --key-file={folder}/munge.key --seed-file=/run/munge/seed --log-file=/run/munge/log
-             {daemon} -D >/run/{daemon}.out 2>&1 &"
+             {command} >{folder}/$(hostname).out 2>&1 &"
         ));
         wait_until(daemon, || host.processes().iter().any(|process| process.name == daemon));
         if daemon == "slurmctld" {
@@ -101,6 +121,17 @@ impl<'a> Slurm<'a> {
 }
 
 const NODES: [&str; 3] = ["node1", "node2", "node3"];
+
+/// Mounts the newest release's programs over the installed ones on every host, and returns its line for `slurm.conf`.
+fn put_newest_in_place(cluster: &Cluster) -> String {
+    let newest = tools::folder().join("newest-slurm");
+    for host in NODES.into_iter().chain(["head"]) {
+        cluster.host(host).root_shell(&format!(
+            r#"cd {newest:?}/programs; for name in *; do mount --bind $name "$(realpath "$(command -v $name)")"; done"#
+        ));
+    }
+    format!("PluginDir={}/usr/lib/x86_64-linux-gnu/slurm-wlm\n", newest.display())
+}
 
 impl Drop for Slurm<'_> {
     fn drop(&mut self) {

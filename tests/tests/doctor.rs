@@ -1,6 +1,6 @@
 //! Runs `ckpt doctor` on sound hosts, and on hosts with each fault that it should find.
 
-use ckpt_tests::{Cluster, Outcome, Signal};
+use ckpt_tests::{Cluster, Mpi, Outcome, Signal, Steps};
 use std::fs;
 
 /// Returns the status and the detail of the one check with this host or name.
@@ -96,4 +96,23 @@ fn an_interrupted_doctor_removes_its_trial_prefixes() {
     let mut left: Vec<_> = fs::read_dir(cluster.path("")).unwrap().map(|entry| entry.unwrap().file_name()).collect();
     left.sort();
     assert_eq!(left, ["started", "stuck-ssh"]);
+}
+
+#[test]
+fn each_lacking_feature_is_named_with_its_cost() {
+    let cluster = Cluster::new(0);
+    let outcome = cluster.command("ckpt doctor").env("CKPT_DISABLE_KERNEL_FEATURES", "pidfd-getfd,pagemap-scan").run();
+    outcome.assert_success().assert_stdout("no pidfd-getfd on every host: ").assert_stdout("makes pauses longer");
+}
+
+#[test]
+fn the_users_own_program_is_tried() {
+    let cluster = Cluster::new(2);
+    let doctor = |program: &str| cluster.run(&format!("ckpt doctor --json -hosts node1,node2 --run-for 1 {program}"));
+    cluster.hold_at(1);
+    assert_eq!(finding(doctor(Steps::new(Mpi::OpenMpi4).path()).assert_success(), "program").0, "ok");
+    assert!(finding(&doctor("true"), "program").1.contains("ended before its checkpoint"));
+    let unsaveable = "python3 -c 'import time; namespace = open(\"/proc/self/ns/net\"); time.sleep(999)'";
+    assert_failed(&doctor(unsaveable), "program", "cannot be saved");
+    cluster.assert_nothing_left();
 }

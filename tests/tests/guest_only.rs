@@ -1,7 +1,9 @@
 //! Tests that change the whole machine or need its NUMA nodes. `scripts/test-guests.sh` runs them as a guest's root.
 
-use ckpt_tests::{Cluster, ClusterOptions, Job, Mpi, Steps, program};
+use ckpt_tests::{Cluster, ClusterOptions, Job, Mpi, Slurm, SlurmRelease, Steps, program};
 use std::fs;
+
+const SCOPE: &str = "/proc/sys/kernel/yama/ptrace_scope";
 
 fn cluster() -> Cluster {
     assert!(std::env::var_os("CKPT_GUEST_PROGRAMS").is_some(), "this must run in a guest: see tests/guest/boot.sh");
@@ -36,7 +38,6 @@ fn a_program_on_overlayfs_that_resets_its_environment() {
 
 #[test]
 fn ranks_read_each_others_memory_after_a_move_to_yama() {
-    const SCOPE: &str = "/proc/sys/kernel/yama/ptrace_scope";
     let cluster = cluster();
     fs::write(SCOPE, "0").unwrap();
     crash_at(
@@ -48,6 +49,55 @@ fn ranks_read_each_others_memory_after_a_move_to_yama() {
     let restarted = cluster.run("restart");
     fs::write(SCOPE, "0").unwrap();
     restarted.assert_success().assert_resumed_after(1);
+}
+
+#[test]
+fn a_host_whose_pids_end_below_the_jobs_is_refused() {
+    const PID_MAX: &str = "/proc/sys/kernel/pid_max";
+    let cluster = cluster();
+    let app = Steps::new(Mpi::None).with("--steps 2");
+    crash_at(&cluster, 1, start(&cluster, &format!("ckpt run {app}")));
+    let usual = fs::read(PID_MAX).unwrap();
+    fs::write(PID_MAX, "1001").unwrap();
+    let refused = cluster.run("restart");
+    fs::write(PID_MAX, usual).unwrap();
+    refused.assert_code(125).assert_stderr("kernel.pid_max is 1001");
+}
+
+/// These are slow, and only the longer script runs them.
+mod long {
+    use super::*;
+
+    #[test]
+    fn ranks_that_read_each_others_memory_are_refused_by_a_host_that_forbids_it() {
+        let cluster = cluster();
+        let app = Steps::new(Mpi::Mpich4).with("--steps 2 --nap-ms 200");
+        fs::write(SCOPE, "0").unwrap();
+        crash_at(&cluster, 1, start(&cluster, &format!("ckpt run -n 2 {app}")));
+        fs::write(SCOPE, "2").unwrap();
+        let refused = cluster.run("restart");
+        fs::write(SCOPE, "0").unwrap();
+        refused.assert_code(125).assert_stderr("forbids cross-memory attach");
+    }
+
+    #[test]
+    fn slurm_with_cgroup_v2_signals_the_job_and_limits_its_memory() {
+        let app = Steps::new(Mpi::None).with("--steps 2 --memory-mib 64 --nap-ms 500");
+        for release in [SlurmRelease::Installed, SlurmRelease::Newest] {
+            let cluster = Cluster::with(3, ClusterOptions { without_sshd: true, ..Default::default() });
+            let slurm = Slurm::start_with(&cluster, release, "");
+            cluster.script("job.sh", &format!("#!/bin/sh\nckpt run --resume {app}\necho status $?\n"));
+            cluster.hold_at(1);
+            let job = slurm.submit("--mem=200M job.sh");
+            slurm.wait_for_output(job, "step 1 done");
+            cluster.run("ckpt checkpoint").assert_success();
+            slurm.ask(&format!("scancel --signal=TERM {job}"));
+            slurm.wait_for_output(job, "status 75");
+            cluster.release();
+            slurm.wait_for_output(slurm.submit("--mem=70M job.sh"), "of memory, and it has");
+            slurm.wait_for_output(slurm.submit("--mem=200M job.sh"), &format!("checksum {}", app.checksum(1)));
+        }
+    }
 }
 
 #[test]
@@ -69,7 +119,7 @@ fn a_job_on_nfs(version: &str) {
     let programs = std::env::var("CKPT_GUEST_PROGRAMS").unwrap();
     let head = cluster.head();
     head.root_shell(&format!(
-        "set -- {programs} {exported:?} {mounted:?} {version}\n{}",
+        "set -- {programs} head {exported:?} {mounted:?} {version}\n{}",
         include_str!("../guest/nfs.sh")
     ));
     head.mark_processes_as_services();

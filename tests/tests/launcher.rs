@@ -239,3 +239,12 @@ fn a_remote_command_in_the_users_ssh_settings_is_overridden() {
     cluster.head().root_shell("echo 'RemoteCommand tmux attach' >>/etc/ssh/ssh_config");
     cluster.run("ckpt run -hosts node1 hostname").assert_success().assert_stdout("node1");
 }
+
+#[test]
+fn ssh_asks_for_no_password_where_nobody_could_answer() {
+    let cluster = Cluster::new(1);
+    cluster.mkdir("spy");
+    cluster.script("spy/ssh", "#!/bin/sh\n/usr/bin/ssh -G \"$@\" >settings\nexec /usr/bin/ssh \"$@\"\n");
+    cluster.run("setsid --wait sh -c 'PATH=$PWD/spy:$PATH ckpt run -hosts node1 true'").assert_success();
+    assert!(cluster.read("settings").contains("batchmode yes"));
+}

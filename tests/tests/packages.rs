@@ -25,12 +25,12 @@ fn bash(script: &str, arguments: &[&Path]) -> String {
 fn package(cluster: &Cluster, ending: &str) -> PathBuf {
     let ckpt = tools::ckpt();
     let output = cluster.path("packages");
-    let script = r#""$1/packaging/build.sh" --binaries "$2" "$3""#;
-    let paths = bash(script, &[tools::checkout(), ckpt.parent().unwrap(), &output]);
+    let script = r#""$1/packaging/build.sh" --binaries "$2" --criu "$3" "$4""#;
+    let paths = bash(script, &[tools::checkout(), ckpt.parent().unwrap(), tools::criu().parent().unwrap(), &output]);
     paths.lines().find(|path| path.ends_with(ending)).unwrap().into()
 }
 
-/// Runs the main job from the install in `prefix`. `criu_folder` is a place where that looks for CRIU by itself.
+/// Runs the main job from the install in `prefix`. `criu_folder` is where that must find CRIU by itself.
 fn run_the_main_job(cluster: &Cluster, prefix: &Path, criu_folder: &Path) {
     let app = Steps::new(Mpi::Mpich5);
     let program = cluster.install(app.path(), "app");
@@ -41,8 +41,6 @@ fn run_the_main_job(cluster: &Cluster, prefix: &Path, criu_folder: &Path) {
     for host in ["head", "node1", "node2"] {
         cluster.host(host).root_shell(&format!("mount -t tmpfs none '{}'", tools::checkout().display()));
     }
-    fs::create_dir_all(criu_folder.parent().unwrap()).unwrap();
-    symlink(tools::criu().parent().unwrap(), criu_folder).unwrap();
     let path = format!("{}/bin:/usr/bin:/bin", prefix.display());
     let installed = |line: &str| cluster.command(line).env("PATH", &path).env_remove("HYDRA_CKPOINT_CRIU");
 
@@ -59,11 +57,13 @@ fn run_the_main_job(cluster: &Cluster, prefix: &Path, criu_folder: &Path) {
     installed("restart --ckpoint-num 0").run().assert_resumed_after(3).assert_checksum(&checksum);
 }
 
-/// Checks what both packages hold besides the binaries.
+/// Checks what all packages hold besides the binaries.
 fn check_the_rest(cluster: &Cluster, prefix: &Path) {
-    for file in ["include/ckpt.h", "share/doc/ckpt/LICENSE", "share/zsh/vendor-completions/_ckpt"] {
+    let criu_terms = ["lib/ckpt/criu/SOURCES", "lib/ckpt/criu/root/usr/share/doc/criu/copyright"];
+    for file in ["include/ckpt.h", "share/doc/ckpt/LICENSE"].into_iter().chain(criu_terms) {
         assert!(fs::metadata(prefix.join(file)).unwrap().len() > 0, "{file}");
     }
+    bash(r#"test -s "$1"/share/zsh/*/_ckpt"#, &[prefix]);
     assert!(!prefix.join("bin/mpiexec").exists());
     let mpiexec = prefix.join("lib/ckpt/bin/mpiexec");
     cluster.command("").arg(mpiexec).arg("-info").run().assert_stdout("Checkpointing libraries available:");
@@ -75,14 +75,75 @@ fn check_the_rest(cluster: &Cluster, prefix: &Path) {
     assert_eq!(bash(complete, &[prefix]), "--ckpoint-interval\n");
 }
 
+fn unpack_tarball(cluster: &Cluster) -> PathBuf {
+    let prefix = cluster.mkdir("unpacked");
+    bash(r#"tar -xzf "$1" --strip-components=1 -C "$2""#, &[&package(cluster, ".tar.gz"), &prefix]);
+    prefix
+}
+
 #[test]
-fn the_tarball_runs_the_main_job() {
+fn the_tarball_runs_the_main_job_and_its_module_loads() {
     require!(Mpi::Mpich5);
     let cluster = Cluster::new(2);
-    let prefix = cluster.mkdir("unpacked");
-    bash(r#"tar -xzf "$1" --strip-components=1 -C "$2""#, &[&package(&cluster, ".tar.gz"), &prefix]);
+    let prefix = unpack_tarball(&cluster);
     check_the_rest(&cluster, &prefix);
+    let load = r#"set +u; source /usr/share/lmod/lmod/init/bash
+        mkdir "$2/ckpt"; ln -s "$1"/share/modulefiles/ckpt/*.lua "$2/ckpt"
+        module use "$2"; module load ckpt; command -v restart"#;
+    assert_eq!(Path::new(bash(load, &[&prefix, &cluster.mkdir("modules")]).trim_end()), prefix.join("bin/restart"));
     run_the_main_job(&cluster, &prefix, &prefix.join("lib/ckpt/criu"));
+}
+
+#[test]
+fn the_tarball_runs_the_main_job_with_nothing_but_glibc_2_28_and_a_shell() {
+    require!(Mpi::Mpich5);
+    let cluster = Cluster::new(0);
+    let prefix = unpack_tarball(&cluster);
+    assert!(!bash(r#"readelf --dynamic "$1"/bin/*"#, &[&prefix]).contains("PATH"), "a binary has a search path");
+    let root = cluster.path("../old-root");
+    bash(include_str!("../old-root.sh"), &[&root, &tools::folder(), &tools::checkout().join("tests/programs")]);
+    let enter = r#"cd "$0"
+        mount --bind . .; cd "$0"
+        for folder in /proc /sys /dev "$WORK" "$TOOLS/mpich5"; do mkdir -p ".$folder"; mount --rbind "$folder" ".$folder"; done
+        cp /etc/passwd /etc/group /etc/hosts /etc/nsswitch.conf etc
+        pivot_root . tmp; export PATH="$WORK/unpacked/bin:/bin"; hash -r; umount -l /tmp; cd "$WORK"
+        exec nsenter -F -S "$USER_ID" -G "$USER_ID" "$@""#;
+    let in_old_root = |line: &str| {
+        let command = cluster.command("unshare --mount sh -ec").arg(enter).arg(&root).args(line.split(' ')).as_root();
+        let command = command.env("TOOLS", tools::folder()).env("WORK", cluster.path(""));
+        command.env("USER_ID", cluster.uid().to_string()).env_remove("HYDRA_CKPOINT_CRIU")
+    };
+    in_old_root("/lib64/libc.so.6").run().assert_stdout("version 2.28");
+    in_old_root("id -u").run().assert_stdout(&cluster.uid().to_string());
+
+    cluster.hold_at(3);
+    let mut job = in_old_root("ckpt run -launcher fork -hosts one:2,two:2 -n 4 steps").start();
+    job.wait_for_step(3);
+    job.checkpoint();
+    cluster.crash(job);
+    cluster.release();
+    in_old_root("restart").run().assert_resumed_after(3).assert_checksum(&Steps::new(Mpi::None).checksum(4));
+}
+
+#[test]
+fn the_rpm_runs_the_main_job() {
+    require!(Mpi::Mpich5);
+    let cluster = Cluster::new(2);
+    let root = cluster.mkdir("root");
+    let install = r#"rpm --root "$2" --install --nodeps "$1"; rpm --query --package --requires "$1" | grep -v ^rpmlib"#;
+    let needs = bash(install, &[&package(&cluster, ".rpm"), &root]);
+    assert_eq!(needs, "glibc >= 2.28\n");
+    check_the_rest(&cluster, &root.join("usr"));
+    run_the_main_job(&cluster, &root.join("usr"), &root.join("usr/lib/ckpt/criu"));
+}
+
+#[test]
+fn setup_criu_refuses_a_version_that_is_not_to_be_had_and_keeps_the_one_that_is_there() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = r#"cp -RT "$2" "$3/criu"
+        ! CKPT_CRIU_VERSION=0.1 "$1" setup-criu "$3/criu" 2>&1; ls "$3"; "$3/criu/criu" --version"#;
+    let output = bash(script, &[&tools::ckpt(), tools::criu().parent().unwrap(), folder.path()]);
+    assert!(output.contains("cannot get CRIU 0.1") && output.contains("\ncriu\nVersion: 4."), "{output}");
 }
 
 #[test]
@@ -113,5 +174,8 @@ fn cargo_install_from_a_git_url_runs_the_main_job() {
     }
     scratch.close().unwrap();
     let home = cluster.run("printenv HOME").stdout;
-    run_the_main_job(&cluster, &prefix, &Path::new(home.trim_end()).join(".local/share/ckpt/criu"));
+    let criu_folder = Path::new(home.trim_end()).join(".local/share/ckpt/criu");
+    fs::create_dir_all(criu_folder.parent().unwrap()).unwrap();
+    symlink(tools::criu().parent().unwrap(), &criu_folder).unwrap();
+    run_the_main_job(&cluster, &prefix, &criu_folder);
 }

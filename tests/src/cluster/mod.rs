@@ -1,9 +1,11 @@
 //! A cluster of hosts on one machine. It changes nothing outside its own namespaces and folder, so
 //! many run at once, and it goes away with the test, even if that is killed.
 
+mod guest;
 mod host;
 mod setup;
 
+pub use guest::{Guest, GuestOptions};
 pub use host::{Host, HostOptions};
 pub(crate) use setup::{SharedSetup, make_folder, write_file};
 

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Runs in new network and mount namespaces, which become the cluster's switch and the pattern for
-# its hosts' mounts. Holds them until stdin closes, and then removes the cluster's folder.
+# its hosts' mounts. Holds them until stdin closes, and then removes the cluster's folder and cgroups.
 set -eu
 folder=$1
 
@@ -8,9 +8,11 @@ folder=$1
 remove_folder() {
     umount --lazy "$folder" || true
     for _ in 1 2 3 4 5; do
-        rm -rf "$folder" 2>/dev/null && break
+        find /sys/fs/cgroup -depth -type d -path "*/${folder##*/}*" -delete 2>/dev/null &&
+            rm -rf "$folder" 2>/dev/null && return
         sleep 1
     done
+    rm -rf "$folder"
 }
 trap remove_folder EXIT
 

@@ -4,6 +4,7 @@ mod faults;
 mod outage;
 mod recovery;
 mod slurm;
+mod slurm_memory;
 
 use ckpt_tests::{Cluster, Mpi, Steps, wait_until};
 use std::fs;

@@ -1,8 +1,34 @@
 //! Runs the batch script of docs/slurm.md, as it is printed there, against a real Slurm.
 
 use crate::App;
-use ckpt_tests::{Cluster, Mpi, Slurm, Steps, require, tools, wait_until};
+use ckpt_tests::{Cluster, Mpi, Slurm, SlurmRelease, Steps, require, tools, wait_until};
 use std::fs;
+
+/// Makes a test of each function for each release.
+macro_rules! on_both_releases {
+    ($($name:ident),+ $(,)?) => {
+        $(mod $name {
+            #[test]
+            fn installed() {
+                super::$name(super::SlurmRelease::Installed);
+            }
+
+            #[test]
+            fn newest() {
+                super::$name(super::SlurmRelease::Newest);
+            }
+        })+
+    };
+}
+pub(crate) use on_both_releases;
+
+on_both_releases!(
+    a_job_outlives_a_time_limit_a_preemption_and_its_own_node,
+    sigterm_by_any_route_saves_the_job_and_a_cancelled_one_is_not_requeued,
+    sbatch_signal_and_an_unforeseen_time_limit_save_and_requeue_the_job,
+    the_warning_of_a_preemption_saves_the_job_within_its_grace_time,
+    a_heterogeneous_job_has_ranks_on_all_its_components,
+);
 
 fn printed_script<'a>(cluster: &'a Cluster) -> App<'a> {
     let page = fs::read_to_string(tools::checkout().join("docs/slurm.md")).unwrap();
@@ -16,11 +42,10 @@ fn wait_for_restarts(slurm: &Slurm<'_>, job: u32, count: usize) {
     wait_until(&format!("restart {count}"), || slurm.output(job).matches("restarted from").count() >= count);
 }
 
-#[test]
-fn a_job_outlives_a_time_limit_a_preemption_and_its_own_node() {
+fn a_job_outlives_a_time_limit_a_preemption_and_its_own_node(release: SlurmRelease) {
     require!(Mpi::Mpich5);
     let cluster = Cluster::new(3);
-    let slurm = Slurm::start_with(&cluster, "KillWait=300");
+    let slurm = Slurm::start_with(&cluster, release, "KillWait=300");
     let app = printed_script(&cluster);
     let job = slurm.submit("--time=1 job.sh");
     app.run_to(2);
@@ -52,11 +77,10 @@ fn a_job_outlives_a_time_limit_a_preemption_and_its_own_node() {
     cluster.assert_nothing_left();
 }
 
-#[test]
-fn sigterm_by_any_route_saves_the_job_and_a_cancelled_one_is_not_requeued() {
+fn sigterm_by_any_route_saves_the_job_and_a_cancelled_one_is_not_requeued(release: SlurmRelease) {
     require!(Mpi::Mpich5);
     let cluster = Cluster::new(3);
-    let slurm = Slurm::start(&cluster);
+    let slurm = Slurm::start_with(&cluster, release, "");
     let app = printed_script(&cluster);
     // Each job takes up where the last one stopped.
     for (step, route) in (1..).zip(["--signal=TERM", "--batch --signal=TERM", "--full --signal=TERM", ""]) {
@@ -82,19 +106,20 @@ fn sigterm_by_any_route_saves_the_job_and_a_cancelled_one_is_not_requeued() {
 }
 
 /// The launcher is not told of either end: it next asks for the time limit in ten minutes.
-#[test]
-fn sbatch_signal_and_an_unforeseen_time_limit_save_and_requeue_the_job() {
+fn sbatch_signal_and_an_unforeseen_time_limit_save_and_requeue_the_job(release: SlurmRelease) {
     require!(Mpi::Mpich5);
     let cluster = Cluster::new(3);
-    let slurm = Slurm::start_with(&cluster, "KillWait=300");
+    let slurm = Slurm::start_with(&cluster, release, "KillWait=300");
     let app = printed_script(&cluster);
-    let job = slurm.submit("--signal=B:TERM@600 job.sh");
-    app.run_to(2);
-    slurm.ask(&format!("scontrol update JobId={job} EndTime=now+500"));
-    wait_until("the requeue", || slurm.field(job, "Restarts") == "1");
-    assert_eq!(slurm.output(job).matches("the job is stopped").count(), 1);
-    slurm.ask(&format!("scancel {job}"));
-    slurm.wait_for_state(job, "CANCELLED");
+    for (step, signal) in [(1, "TERM@600"), (2, "B:TERM@600")] {
+        let job = slurm.submit(&format!("--signal={signal} job.sh"));
+        app.run_to(step);
+        slurm.ask(&format!("scontrol update JobId={job} EndTime=now+500"));
+        wait_until("the requeue", || slurm.field(job, "Restarts") == "1");
+        assert_eq!(slurm.output(job).matches("the job is stopped").count(), 1);
+        slurm.ask(&format!("scancel {job}"));
+        slurm.wait_for_state(job, "CANCELLED");
+    }
 
     let job = slurm.submit("job.sh");
     app.run_to(4);
@@ -105,14 +130,50 @@ fn sbatch_signal_and_an_unforeseen_time_limit_save_and_requeue_the_job() {
     slurm.ask(&format!("scontrol update JobId={job} TimeLimit=60"));
     cluster.release();
     slurm.wait_for_state(job, "COMPLETED");
-    assert!(slurm.output(job).contains("restarted from checkpoint 1"));
+    assert!(slurm.output(job).contains("restarted from checkpoint 2"));
+    app.assert_right();
+}
+
+/// The grace time is longer than the test waits, so only the warning can have stopped the job.
+fn the_warning_of_a_preemption_saves_the_job_within_its_grace_time(release: SlurmRelease) {
+    require!(Mpi::Mpich5);
+    let cluster = Cluster::new(3);
+    let slurm = Slurm::start_with(&cluster, release, "");
+    slurm.ask("scontrol update PartitionName=low GraceTime=3600");
+    let app = printed_script(&cluster);
+    let job = slurm.submit("job.sh");
+    app.run_to(2);
+    slurm.submit("--partition high --exclusive --nodes=3 --wrap true");
+    wait_for_restarts(&slurm, job, 1);
+    cluster.release();
+    slurm.wait_for_state(job, "COMPLETED");
+    app.assert_right();
+}
+
+fn a_heterogeneous_job_has_ranks_on_all_its_components(release: SlurmRelease) {
+    require!(Mpi::Mpich5);
+    let cluster = Cluster::new(3);
+    let slurm = Slurm::start_with(&cluster, release, "");
+    let app = App::new(&cluster, 4);
+    cluster.script("job.sh", "#!/bin/sh\nckpt run --resume ./app\necho status $?\n");
+    let components = "--nodes=1 --ntasks=2 -w node1 : --nodes=2 --ntasks=2 -w node2,node3 job.sh";
+    cluster.hold_at(0);
+    let job = slurm.submit(components);
+    app.run_to(2);
+    let mut hosts: Vec<_> = cluster.processes_named("steps").into_iter().map(|rank| rank.host).collect();
+    hosts.sort();
+    assert_eq!(hosts, ["node1", "node1", "node2", "node3"]);
+    cluster.run(&format!("scancel --signal=TERM {job}")).assert_success();
+    slurm.wait_for_output(job, "status 75");
+    cluster.release();
+    slurm.wait_for_output(slurm.submit(components), "status 0");
     app.assert_right();
 }
 
 #[test]
 fn open_mpi_jobs_of_an_array_keep_apart_and_outlive_a_preemption_that_cancels() {
     let cluster = Cluster::new(3);
-    let slurm = Slurm::start_with(&cluster, "PreemptMode=CANCEL");
+    let slurm = Slurm::start_with(&cluster, SlurmRelease::Installed, "PreemptMode=CANCEL");
     let app = |task: u32| Steps::new(Mpi::OpenMpi4).with(&format!("--steps {}", 4 + task));
     let run = format!("ckpt run --resume --requeue {} --steps $((4 + SLURM_ARRAY_TASK_ID))", app(0).path());
     cluster.script("job.sh", &format!("#!/bin/sh\n{run}\n"));
