@@ -1,7 +1,11 @@
 //! Runs a real Slurm on a test cluster: munge everywhere, slurmctld on the head, and slurmd on the nodes.
 
 use crate::{Cluster, Host, cluster::write_file, tools, wait_until};
-use std::{fs, path::PathBuf, thread};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    thread,
+};
 
 const CGROUP_SETTINGS: &str = "ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\nIgnoreSystemd=yes\n";
 
@@ -38,7 +42,8 @@ impl<'a> Slurm<'a> {
         if release == SlurmRelease::Newest {
             usual += &put_newest_in_place(cluster);
         }
-        write_file(&folder.join("cgroup.conf"), CGROUP_SETTINGS, 0o644);
+        let version = if Path::new("/sys/fs/cgroup/cgroup.controllers").exists() { 2 } else { 1 };
+        write_file(&folder.join("cgroup.conf"), format!("CgroupPlugin=cgroup/v{version}\n{CGROUP_SETTINGS}"), 0o644);
         let overridden = |line: &str| {
             let key = line.split('=').next();
             settings.lines().any(|setting| setting.split('=').next() == key)
@@ -73,7 +78,7 @@ impl<'a> Slurm<'a> {
         host.root_shell(&format!(
             "mkdir -m 755 /run/munge
              munged --force --key-file={folder}/munge.key --seed-file=/run/munge/seed --log-file=/run/munge/log
-             {command} >{folder}/$(hostname).out 2>&1 &"
+             {command} >/run/{daemon}.out 2>&1 &"
         ));
         wait_until(daemon, || host.processes().iter().any(|process| process.name == daemon));
         if daemon == "slurmctld" {

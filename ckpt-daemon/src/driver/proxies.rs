@@ -207,7 +207,7 @@ impl ProxyIo {
 
     pub async fn guard_srun(&mut self) -> Result<()> {
         for pid in self.starters.iter().flatten().filter_map(RunningStarter::srun_pid) {
-            self.srun_guards.push(sigterm_guard::guard_srun(pid).await?);
+            self.srun_guards.extend(sigterm_guard::guard_srun(pid).await?);
         }
         Ok(())
     }

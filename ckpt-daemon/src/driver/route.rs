@@ -4,7 +4,7 @@ use crate::{
     hosts::slurm::components,
     job::{Host, Starter, settings::Settings, variables::Variables},
     protocol::address::{self, LOOPBACK},
-    slurm,
+    slurm::{self, standby},
 };
 use anyhow::{Result, ensure};
 use ckpt_abi::message::NodeId;
@@ -59,7 +59,7 @@ pub fn find(nodes: &BTreeMap<NodeId, Host>, suspect_hosts: &BTreeSet<String>, se
         StarterGroup { method: if forks { StartMethod::Fork } else { StartMethod::Ssh }, hosts: vec![entry] }
     };
     let groups = match starter {
-        Starter::Slurm => srun_groups(hosts, suspect_hosts)?,
+        Starter::Slurm => srun_groups(hosts, suspect_hosts, settings)?,
         Starter::Fork | Starter::Ssh => hosts.into_iter().map(own_starter).collect(),
     };
     Ok(Route { addresses, groups })
@@ -90,8 +90,15 @@ fn choose_starter(hosts: &[HostNodes], has_remote_host: bool, settings: &Setting
 }
 
 /// A suspect host gets an srun of its own: srun refuses a whole step for one dead node, and would not say which.
-/// So does each component of a heterogeneous job.
-fn srun_groups(hosts: Vec<HostNodes>, suspect_hosts: &BTreeSet<String>) -> Result<Vec<StarterGroup>> {
+/// So does each component of a heterogeneous job. So does the launcher's node if others stand by for its loss, as Slurm 26.05
+/// kills the whole step of a lost node.
+fn srun_groups(
+    hosts: Vec<HostNodes>,
+    suspect_hosts: &BTreeSet<String>,
+    settings: &Settings,
+) -> Result<Vec<StarterGroup>> {
+    let mut apart = suspect_hosts.clone();
+    apart.extend(standby::watched_node(settings));
     let mut component_of = BTreeMap::new();
     for (index, component) in components(&Variables::of_this_process(), Some(1))?.into_iter().enumerate() {
         for host in component {
@@ -100,7 +107,7 @@ fn srun_groups(hosts: Vec<HostNodes>, suspect_hosts: &BTreeSet<String>) -> Resul
     }
     let mut groups: BTreeMap<_, Vec<HostNodes>> = BTreeMap::new();
     for (host, nodes) in hosts {
-        let key = (component_of.get(&host.name).copied(), suspect_hosts.get(&host.name));
+        let key = (component_of.get(&host.name).copied(), apart.get(&host.name));
         groups.entry(key).or_default().push((host, nodes));
     }
     Ok(groups

@@ -4,6 +4,7 @@ use super::route::StartMethod;
 use crate::{
     job::{Host, settings::Settings},
     protocol::message::{Ticket, VERSION},
+    slurm::standby,
     supervisor::event::ProxyEvent,
     sys::raw::ChildSetUp,
 };
@@ -132,8 +133,7 @@ fn srun_command(hosts: &[Host], component: Option<usize>, program: &Path, settin
     }
     command.args(settings.launcher_args.iter().flatten()).arg(program);
     // Only the first component has the launcher's node among its own.
-    let stands_by = settings.requeue == Some(true) && component.unwrap_or(0) == 0;
-    match std::env::var_os("SLURMD_NODENAME").filter(|_| stands_by) {
+    match standby::watched_node(settings).filter(|_| component.unwrap_or(0) == 0) {
         Some(launcher_node) => command.arg("standby").arg(launcher_node),
         None => command.arg("proxy"),
     };
@@ -177,10 +177,13 @@ pub fn spawn(
     if method != StartMethod::Ssh {
         command.process_group(0);
     }
+    let is_srun = matches!(method, StartMethod::Srun(_));
     let set_up = ChildSetUp {
         open_files: Some(process.open_files),
         dies_with_parent: method != StartMethod::Fork,
         ignored_signals: if method == StartMethod::Ssh { &LAUNCHER_SIGNALS } else { &[] },
+        // `sigterm_guard` says why.
+        blocked_signal: is_srun.then_some(Signal::SIGTERM),
     };
     set_up.apply_to(&mut command);
     let program = command.get_program().to_owned();
@@ -188,7 +191,6 @@ pub fn spawn(
     let mut child = command.kill_on_drop(true).spawn().with_context(|| format!("cannot run {program:?}"))?;
     let mut stdin = child.stdin.take().context("the starter has no stdin")?;
     let stderr = child.stderr.take().context("the starter has no stderr")?;
-    let is_srun = matches!(method, StartMethod::Srun(_));
     let srun_pid = child.id().filter(|_| is_srun);
 
     let (keep_input, input_released) = oneshot::channel();

@@ -1,11 +1,11 @@
 //! Keeps Slurm's SIGTERM from the two processes that would end the job before its checkpoint.
 //!
 //! Slurm may signal every process of a batch job. srun answers by killing its tasks, and the
-//! script's shell dies, at which Slurm kills the rest. Neither can be told otherwise: srun takes
-//! the signal with `sigwait` even if it is ignored, and the shell is running already. So each is
-//! held with ptrace, by a thread whose end lets it go.
+//! script's shell dies, at which Slurm kills the rest. So srun is started with the signal blocked.
+//! That is not enough for releases that take it with `sigwait`, as 22.05 does, and the shell is running already.
+//! Those are held with ptrace, by a thread whose end lets them go.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::{
     sys::{
         ptrace,
@@ -22,14 +22,16 @@ pub struct SrunGuard {
     _release: oneshot::Sender<()>,
 }
 
-/// Stops the one thread of srun that takes signals. The others go on carrying its tasks' output.
-pub async fn guard_srun(pid: u32) -> Result<SrunGuard> {
-    let waits_for_signals = |task: &fs::DirEntry| {
-        let call = fs::read_to_string(task.path().join("syscall")).unwrap_or_default();
-        call.split(' ').next() == Some(&libc::SYS_rt_sigtimedwait.to_string())
+/// Stops the thread of srun that waits for signals, if it has one. The others go on carrying its tasks' output.
+pub async fn guard_srun(pid: u32) -> Result<Option<SrunGuard>> {
+    // While a thread is in `sigwait`, the signals that it waits for are not blocked.
+    let takes_sigterm = |task: &fs::DirEntry| {
+        fs::read_to_string(task.path().join("status")).is_ok_and(|status| !has_sigterm(&status, &["SigBlk:"]))
     };
-    let task = fs::read_dir(format!("/proc/{pid}/task"))?.flatten().find(waits_for_signals);
-    let task = task.and_then(|task| task.file_name().to_str()?.parse().ok()).context("no thread waits for signals")?;
+    let Some(task) = fs::read_dir(format!("/proc/{pid}/task"))?.flatten().find(takes_sigterm) else { return Ok(None) };
+    let call = fs::read_to_string(task.path().join("syscall"))?;
+    ensure!(call.starts_with(&format!("{} ", libc::SYS_rt_sigtimedwait)), "it has unblocked the signal");
+    let task = task.file_name().to_string_lossy().parse()?;
     let (release, released) = oneshot::channel();
     trace(Pid::from_raw(task), move |task| {
         if ptrace::interrupt(task).is_ok() {
@@ -37,7 +39,7 @@ pub async fn guard_srun(pid: u32) -> Result<SrunGuard> {
         }
     })
     .await?;
-    Ok(SrunGuard { _release: release })
+    Ok(Some(SrunGuard { _release: release }))
 }
 
 /// If the parent is a batch script that SIGTERM would kill, puts that off until the launcher has
@@ -45,7 +47,7 @@ pub async fn guard_srun(pid: u32) -> Result<SrunGuard> {
 pub async fn guard_batch_shell(on_sigterm: impl FnOnce() + Send + 'static) -> Result<()> {
     let shell = getppid();
     let is_script = std::env::var("SLURM_TASK_PID").is_ok_and(|pid| pid == shell.to_string());
-    if !is_script || !dies_of_sigterm(&fs::read_to_string(format!("/proc/{shell}/status"))?) {
+    if !is_script || has_sigterm(&fs::read_to_string(format!("/proc/{shell}/status"))?, &["SigIgn:", "SigCgt:"]) {
         return Ok(());
     }
     trace(shell, move |shell| {
@@ -67,12 +69,12 @@ pub async fn guard_batch_shell(on_sigterm: impl FnOnce() + Send + 'static) -> Re
     .await
 }
 
-/// Whether the process whose `/proc/PID/status` this is neither ignores nor catches SIGTERM.
-fn dies_of_sigterm(status: &str) -> bool {
-    let masks = status.lines().filter_map(|line| line.strip_prefix("SigIgn:").or(line.strip_prefix("SigCgt:")));
+/// Whether SIGTERM is in any of these `masks` of a `/proc/PID/status`.
+fn has_sigterm(status: &str, masks: &[&str]) -> bool {
+    let masks = status.lines().filter_map(|line| masks.iter().find_map(|name| line.strip_prefix(name)));
     let mut masks = masks.filter_map(|mask| u64::from_str_radix(mask.trim(), 16).ok());
     let sigterm_bit = 1 << (libc::SIGTERM - 1);
-    masks.all(|mask| mask & sigterm_bit == 0)
+    masks.any(|mask| mask & sigterm_bit != 0)
 }
 
 /// Attaches from a new thread, which then runs `tracer`. A pooled thread would not end, and so never let go.

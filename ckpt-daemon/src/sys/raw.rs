@@ -3,7 +3,7 @@
 use nix::sys::{
     prctl,
     resource::{Resource, setrlimit},
-    signal::{SigHandler, Signal, signal},
+    signal::{SigHandler, SigSet, Signal, signal},
 };
 use std::{os::unix::process::CommandExt, process::Command};
 
@@ -15,6 +15,7 @@ pub struct ChildSetUp {
     /// The child is killed when the thread that spawned it ends.
     pub dies_with_parent: bool,
     pub ignored_signals: &'static [Signal],
+    pub blocked_signal: Option<Signal>,
 }
 
 impl ChildSetUp {
@@ -26,6 +27,7 @@ impl ChildSetUp {
             if self.dies_with_parent {
                 prctl::set_pdeathsig(Signal::SIGKILL)?;
             }
+            SigSet::from_iter(self.blocked_signal).thread_block()?;
             Ok(ignore_signals(self.ignored_signals)?)
         };
         // SAFETY: the closure only makes system calls, which is allowed between fork and exec.

@@ -44,6 +44,12 @@ impl Cluster {
         for index in 0..N {
             self.setup.append_to_etc("hosts", &format!("10.77.0.{} guest{}\n", FIRST_NUMBER + index, index + 1));
         }
+        let exports = self.setup.environment().into_iter().map(|(name, value)| format!("export {name:?}={value:?}\n"));
+        write_file(
+            &self.bin("profile"),
+            format!("set -e\n{}cd {:?}\n", String::from_iter(exports), self.path("")),
+            0o644,
+        );
         let programs = tools::folder().join("guest/programs");
         for (folder, name) in [("bin", "quota"), ("sbin", "setquota")] {
             let wrapper = format!(
@@ -108,10 +114,8 @@ impl Guest {
     }
 
     fn command(&self, user: &str, script: &str) -> Launch {
-        let setup = self.head.setup();
-        let exports = setup.environment().into_iter().map(|(name, value)| format!("export {name:?}={value:?}; "));
-        let preamble = format!("set -e; {}cd {:?}", String::from_iter(exports), setup.work());
-        self.head.command(&format!("ssh {user}@{}", self.name)).arg(format!("{preamble}\n{script}"))
+        let profile = self.head.setup().folder.join("bin/profile");
+        self.head.command(&format!("ssh {user}@{}", self.name)).arg(format!(". {}; {script}", profile.display()))
     }
 }
 

@@ -20,7 +20,7 @@ fn an_older_host_takes_a_job_with_a_baseline_and_refuses_others_before_any_file_
 
     save("");
     older
-        .run("echo after >>log; restart")
+        .run("echo after >>log; restart -hosts guest2")
         .assert_code(125)
         .assert_stderr("its CPU lacks")
         .assert_stderr("--ckpoint-cpu");
@@ -28,7 +28,7 @@ fn an_older_host_takes_a_job_with_a_baseline_and_refuses_others_before_any_file_
     older.run("ckpt run --ckpoint-cpu x86-64-v3 true").assert_code(125).assert_stderr("its CPU is below");
 
     save("--ckpoint-cpu x86-64-v2");
-    older.run("restart").assert_resumed_after(1).assert_checksum(&app.checksum(2));
+    older.run("restart -hosts guest2").assert_resumed_after(1).assert_checksum(&app.checksum(2));
 
     let report = older.run("ckpt doctor -hosts guest1,guest2");
     report.assert_success().assert_stdout("x86-64-v2").assert_stdout("ptrace-rseq");

@@ -66,7 +66,7 @@ fn a_client_copes_with_a_rebuilt_program_the_servers_clock_and_a_quota() {
     let app = app.with("--memory-mib 32");
     let mut job = client.start(&format!("rm -r checkpoints; ckpt run {PATIENT} {app}"));
     job.wait_for_step(1);
-    client.run("ckpt checkpoint").assert_code(1).assert_stderr("lack of disk space");
+    client.run("ckpt checkpoint").assert_code(125).assert_stderr("lack of disk space");
     server.root_shell("setquota -u tester 0 2000000 0 0 /var/tmp");
     client.run("ckpt checkpoint").assert_success();
     client.hold_at(u64::MAX);

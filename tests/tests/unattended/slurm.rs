@@ -25,9 +25,11 @@ pub(crate) use on_both_releases;
 on_both_releases!(
     a_job_outlives_a_time_limit_a_preemption_and_its_own_node,
     sigterm_by_any_route_saves_the_job_and_a_cancelled_one_is_not_requeued,
+    sigterm_to_every_process_saves_the_job,
     sbatch_signal_and_an_unforeseen_time_limit_save_and_requeue_the_job,
     the_warning_of_a_preemption_saves_the_job_within_its_grace_time,
     a_heterogeneous_job_has_ranks_on_all_its_components,
+    nodes_that_slurm_takes_away_one_after_another_cost_one_restart_each,
 );
 
 fn printed_script<'a>(cluster: &'a Cluster) -> App<'a> {
@@ -68,6 +70,7 @@ fn a_job_outlives_a_time_limit_a_preemption_and_its_own_node(release: SlurmRelea
     app.run_to(6);
     // The job's launcher is on node1.
     slurm.ask(&format!("scancel {rival}"));
+    slurm.ask("scontrol update NodeName=node1 State=DRAIN Reason=test");
     cluster.host("node1").kill();
     slurm.ask("scontrol update NodeName=node1 State=DOWN Reason=test");
     wait_for_restarts(&slurm, job, 3);
@@ -78,9 +81,18 @@ fn a_job_outlives_a_time_limit_a_preemption_and_its_own_node(release: SlurmRelea
 }
 
 fn sigterm_by_any_route_saves_the_job_and_a_cancelled_one_is_not_requeued(release: SlurmRelease) {
+    send_sigterm_by_each_route(release, "");
+}
+
+/// Without cgroups, Slurm signals every process, and srun among them.
+fn sigterm_to_every_process_saves_the_job(release: SlurmRelease) {
+    send_sigterm_by_each_route(release, "ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none");
+}
+
+fn send_sigterm_by_each_route(release: SlurmRelease, settings: &str) {
     require!(Mpi::Mpich5);
     let cluster = Cluster::new(3);
-    let slurm = Slurm::start_with(&cluster, release, "");
+    let slurm = Slurm::start_with(&cluster, release, settings);
     let app = printed_script(&cluster);
     // Each job takes up where the last one stopped.
     for (step, route) in (1..).zip(["--signal=TERM", "--batch --signal=TERM", "--full --signal=TERM", ""]) {
@@ -88,6 +100,7 @@ fn sigterm_by_any_route_saves_the_job_and_a_cancelled_one_is_not_requeued(releas
         app.run_to(step);
         cluster.run(&format!("scancel {route} {job}")).assert_success();
         slurm.wait_for_output(job, "the job is stopped");
+        assert!(!slurm.output(job).contains("cannot keep SIGTERM"));
         if route.is_empty() {
             slurm.wait_for_output(job, "was cancelled, and is not requeued");
             slurm.wait_for_state(job, "CANCELLED");
@@ -209,11 +222,10 @@ fn the_last_task_of_an_array_is_requeued_alone_and_ranks_see_their_share_of_cpus
     assert_eq!((slurm.field(first, "JobState"), slurm.field(first, "Restarts")), ("RUNNING".into(), "0".into()));
 }
 
-#[test]
-fn nodes_that_slurm_takes_away_one_after_another_cost_one_restart_each() {
+fn nodes_that_slurm_takes_away_one_after_another_cost_one_restart_each(release: SlurmRelease) {
     require!(Mpi::Mpich5);
     let cluster = Cluster::new(3);
-    let slurm = Slurm::start(&cluster);
+    let slurm = Slurm::start_with(&cluster, release, "");
     let app = App::new(&cluster, 4);
     cluster.script("job.sh", "#!/bin/sh\nckpt run -n 4 --max-restarts 2 ./app\necho status $?\n");
     cluster.hold_at(1);

@@ -18,7 +18,7 @@ fn a_job_that_fills_its_memory_is_saved_or_told_why_not(release: SlurmRelease) {
 
     let job = slurm.submit("--mem=430M job.sh");
     slurm.wait_for_output(job, "step 1 done");
-    cluster.run("ckpt checkpoint").assert_code(1).assert_stderr("of memory is left to the job");
+    cluster.run("ckpt checkpoint").assert_code(125).assert_stderr("of memory is left to the job");
     cluster.release();
     slurm.wait_for_output(job, "status 0");
     fs::remove_dir_all(cluster.path("checkpoints")).unwrap();
@@ -51,7 +51,7 @@ fn a_job_that_grows_during_a_round_comes_first(release: SlurmRelease) {
     cluster.hold_at(2);
     slurm.wait_for_output(job, "step 2 done");
     fs::remove_file(hold).unwrap();
-    request.wait().assert_code(1).assert_stderr("the job's memory ran short");
+    request.wait().assert_code(125).assert_stderr("the job's memory ran short");
     assert_eq!(cluster.checkpoints(), [0; 0]);
 
     cluster.run("ckpt checkpoint").assert_success();
