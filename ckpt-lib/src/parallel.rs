@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// The most threads that [`for_each`] starts.
 /// Threads take pids, and before a restore only those below the job's are free.
-const MAX_THREADS: usize = 128;
+pub(crate) const MAX_THREADS: usize = 128;
 
 /// Runs `work` on a new thread, and waits for it.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {

@@ -48,6 +48,7 @@ pub struct Recovery {
     placement: Option<Placement>,
     /// The job as it was before its launch, if this launcher has launched it.
     launched: Option<JobState>,
+    /// The last session that ran has ended with the loss of a host.
     has_lost_host: bool,
     has_rolled_back: bool,
     /// The last failure, if it was the program's own, and until when the same one counts as a repeat.
@@ -150,7 +151,10 @@ impl Recovery {
     fn roll_back(&mut self, failure: &FailedSession, is_counted: bool, context: &mut Context) {
         context.restarts += u32::from(is_counted);
         self.has_rolled_back = true;
-        self.has_lost_host |= !failure.lost_hosts.is_empty();
+        // A host that fails to start has run no rank, and holds no lock.
+        if !matches!(failure.fault, Fault::Startup { .. }) {
+            self.has_lost_host = !failure.lost_hosts.is_empty();
+        }
         let lost_work = context.now() - context.history.saved_at;
         let repeats_until = context.now() + lost_work * 2 + RESTART_ALLOWANCE;
         self.program_failure = is_the_programs(failure).then(|| (failure.fault.clone(), repeats_until));

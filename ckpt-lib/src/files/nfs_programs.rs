@@ -6,7 +6,7 @@
 
 use super::{contents, network_fs};
 use crate::{process, sandbox::JOB_ROOT_PID, secret::random, watch};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::sys::statfs::{NFS_SUPER_MAGIC, statfs};
 use std::{
     collections::HashSet,
@@ -21,32 +21,39 @@ use std::{
 pub fn keep_in_background(prefix: Option<PathBuf>) {
     let mut seen = HashSet::new();
     let mut kept = Vec::new();
+    let mut unkept = Vec::new();
     watch::repeat(move || {
         let mut mappings: Vec<_> =
             process::tree(JOB_ROOT_PID).into_iter().flat_map(process::mappings).flatten().collect();
         mappings
             .retain(|mapping| mapping.executable && mapping.inode != 0 && seen.insert((mapping.device, mapping.inode)));
-        let paths = mappings.iter().map(|mapping| Path::new(OsStr::from_bytes(&mapping.name)));
-        let on_nfs: Vec<_> =
-            paths.filter(|path| statfs(*path).is_ok_and(|found| found.filesystem_type() == NFS_SUPER_MAGIC)).collect();
-        if on_nfs.is_empty() {
+        let paths = mappings.iter().map(|mapping| PathBuf::from(OsStr::from_bytes(&mapping.name)));
+        unkept.extend(paths.filter(|path| statfs(path).is_ok_and(|found| found.filesystem_type() == NFS_SUPER_MAGIC)));
+        if unkept.is_empty() {
             return;
         }
         // One node's link serves all, so they take their turns at random.
         std::thread::sleep(Duration::from_millis(random().map_or(0, u8::from_ne_bytes).into()) * 4);
-        for path in on_nfs {
-            match keep(path, prefix.as_deref()) {
-                Ok(file) => kept.extend(file),
-                Err(error) => tracing::debug!("cannot keep {} in existence: {error:#}", path.display()),
+        unkept.retain(|path| match keep(path, prefix.as_deref()) {
+            Ok(Some(file)) => {
+                kept.push(file);
+                false
             }
-        }
+            // The other name may be another job's, and go away with that.
+            Ok(None) => true,
+            Err(error) => {
+                tracing::debug!("cannot keep {} in existence: {error:#}", path.display());
+                false
+            }
+        });
     });
 }
 
-/// Returns the open file that holds a second name of `path`, unless that has one already or is another user's.
+/// Returns the open file that holds a second name of `path`, unless that has one already.
 fn keep(path: &Path, prefix: Option<&Path>) -> Result<Option<File>> {
     let metadata = network_fs::fresh_metadata(path)?;
-    if metadata.nlink() > 1 || metadata.uid() != nix::unistd::geteuid().as_raw() {
+    ensure!(metadata.uid() == nix::unistd::geteuid().as_raw(), "it is another user's");
+    if metadata.nlink() > 1 {
         return Ok(None);
     }
     let link_in =

@@ -23,6 +23,9 @@ pub fn send_to_proxy(job: &Frozen, pid: i32, fd: i32) -> Result<OwnedFd> {
         Some(receiver) => receiver,
         none => none.insert(UnixDatagram::bind(&path)?),
     };
+    // A call that failed halfway may have left its descriptor behind.
+    receiver.set_nonblocking(true)?;
+    while receive_fd(receiver).is_ok() {}
     job.in_thread(pid, |caller| send(caller, fd, &path))?;
     Ok(receive_fd(receiver)?)
 }

@@ -1,6 +1,6 @@
 //! How much memory can be had on this host without squeezing the job.
 
-use crate::{process, sandbox::JOB_ROOT_PID};
+use crate::{parallel, process, sandbox::JOB_ROOT_PID};
 use anyhow::{Context, Result};
 use procfs::process::{MountInfo, Process};
 use procfs::{Current, Meminfo, ProcessCGroup};
@@ -15,49 +15,58 @@ struct CgroupNames {
     limit_files: &'static [&'static str],
     usage_file: &'static str,
     /// These lines of `memory.stat` count pages that the kernel can take back.
-    reclaimable: [&'static str; 2],
+    reclaimable: &'static [&'static str],
 }
 
 const CGROUP_V2: CgroupNames = CgroupNames {
     limit_files: &["memory.max", "memory.high"],
     usage_file: "memory.current",
-    reclaimable: ["inactive_file", "active_file"],
+    reclaimable: &["inactive_file", "active_file", "slab_reclaimable"],
 };
+/// Past `memory.high` a job is only slowed down.
+const CGROUP_V2_FATAL: CgroupNames = CgroupNames { limit_files: &["memory.max"], ..CGROUP_V2 };
 const CGROUP_V1: CgroupNames = CgroupNames {
     limit_files: &["memory.limit_in_bytes"],
     usage_file: "memory.usage_in_bytes",
-    reclaimable: ["total_inactive_file", "total_active_file"],
+    reclaimable: &["total_inactive_file", "total_active_file"],
 };
 
 /// The folders of this process's cgroups, and of those above them, that limit memory.
-pub struct Limits(Vec<PathBuf>);
+pub struct Limits {
+    folders: Vec<PathBuf>,
+    versions: [CgroupNames; 2],
+}
 
 impl Limits {
-    pub fn find() -> Self {
+    /// Only the limits at which the kernel kills.
+    pub fn fatal() -> Self {
+        Self::find([CGROUP_V2_FATAL, CGROUP_V1])
+    }
+
+    fn find(versions: [CgroupNames; 2]) -> Self {
         let host_bytes = Meminfo::current().map_or(u64::MAX, |host| host.mem_total);
         let mut folders = cgroup_folders().unwrap_or_default();
-        folders.retain(|group| {
-            [CGROUP_V2, CGROUP_V1].iter().any(|names| limit(group, names).is_some_and(|limit| limit < host_bytes))
-        });
-        Self(folders)
+        folders
+            .retain(|group| versions.iter().any(|names| limit(group, names).is_some_and(|limit| limit < host_bytes)));
+        Self { folders, versions }
     }
 
     /// What is free or reclaimable, on the host and under every limit.
     pub fn available_bytes(&self) -> Result<u64> {
         let host = Meminfo::current().context("cannot read /proc/meminfo")?;
         let host = host.mem_available.unwrap_or(host.mem_free);
-        Ok(self.0.iter().filter_map(|group| headroom(group)).fold(host, u64::min))
+        Ok(self.folders.iter().filter_map(|group| headroom(group, &self.versions)).fold(host, u64::min))
     }
 }
 
 /// What is free or reclaimable, on the host and in every cgroup above us.
 pub fn available_bytes() -> Result<u64> {
-    Limits::find().available_bytes()
+    Limits::find([CGROUP_V2, CGROUP_V1]).available_bytes()
 }
 
 /// What CRIU and the store's threads need in a round that holds no copy.
 pub fn working_bytes() -> u64 {
-    let threads = std::thread::available_parallelism().map_or(1, usize::from) as u64;
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(parallel::MAX_THREADS) as u64;
     (32 << 20) + threads * (2 << 20)
 }
 
@@ -110,8 +119,8 @@ fn accounts_for_memory(mount: &MountInfo, group: &ProcessCGroup) -> bool {
 }
 
 /// What is left under the limit of the cgroup whose folder is `group`, if it has one.
-fn headroom(group: &Path) -> Option<u64> {
-    [CGROUP_V2, CGROUP_V1].iter().find_map(|names| {
+fn headroom(group: &Path, versions: &[CgroupNames]) -> Option<u64> {
+    versions.iter().find_map(|names| {
         let limit = limit(group, names)?;
         let statistics = fs::read_to_string(group.join("memory.stat")).ok()?;
         let counts = statistics.lines().filter_map(|line| line.split_once(' '));
@@ -129,7 +138,7 @@ fn the_lower_limit_counts_and_cached_files_do_not() {
     write("memory.max", "max\n");
     write("memory.current", "700\n");
     write("memory.stat", "anon 500\ninactive_file 150\nactive_file 50\n");
-    assert_eq!(headroom(group.path()), None);
+    assert_eq!(headroom(group.path(), &[CGROUP_V2, CGROUP_V1]), None);
     write("memory.high", "1000\n");
-    assert_eq!(headroom(group.path()), Some(500));
+    assert_eq!(headroom(group.path(), &[CGROUP_V2, CGROUP_V1]), Some(500));
 }

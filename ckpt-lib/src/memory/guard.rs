@@ -70,7 +70,7 @@ pub struct MemoryGuard {
 impl MemoryGuard {
     /// Begins to watch a round that may hold `copy_bytes`. It fails if even a round with no copy has no room.
     pub fn start(copy_bytes: u64) -> Result<Self> {
-        let limits = Limits::find();
+        let limits = Limits::fatal();
         let available = limits.available_bytes()?;
         ensure!(
             available >= available::working_bytes(),

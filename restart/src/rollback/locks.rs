@@ -41,6 +41,9 @@ impl Planner<'_> {
             }
             if lifetime == LockLifetime::ThisHost {
                 self.problems.add(Problem::LockHeld(path.clone()));
+            } else if lifetime == LockLifetime::Lease && !was_held {
+                // A lock that has outlasted a lease has a living holder.
+                coordinator.notify(format!("another process has a lock on {path}, which the job may wait for"));
             } else if self.problems.accepts(Doubt::StaleLock) {
                 self.plan.locked_files.insert(path.clone());
                 self.plan.descriptions.push(format!("{path}: its server keeps a lock on it; a copy takes its place"));

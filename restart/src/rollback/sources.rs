@@ -289,6 +289,8 @@ fn removes_new_signal_file(note: &Note, since: i64) -> bool {
     let is_empty_file = status.mode & libc::S_IFMT == libc::S_IFREG && status.length == 0 && status.links == 1;
     let is_removal = note.intent == Intent::Name && note.new_name.is_none() && note.former_keys.is_empty();
     let is_gone = || Path::new(OsStr::from_bytes(&note.path)).symlink_metadata().is_err();
-    let is_new = status.key.born != 0 && status.key.born > since.saturating_add(note.clock_lead);
+    // A server's lead is measured from a stamp that may be cut to whole seconds.
+    let greatest_lead = if note.clock_lead == 0 { 0 } else { note.clock_lead.saturating_add(1_000_000_000) };
+    let is_new = status.key.born != 0 && status.key.born > since.saturating_add(greatest_lead);
     is_empty_file && is_new && is_removal && !note.is_of_kept_file && is_gone()
 }

@@ -43,7 +43,7 @@ const SHORTEST_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct SessionOptions {
     /// It follows a failure.
     pub is_recovery: bool,
-    /// This launcher has lost a host.
+    /// The last session that ran has lost a host.
     pub follows_lost_host: bool,
     pub suspect_hosts: BTreeSet<String>,
     pub idle_hosts: Vec<String>,

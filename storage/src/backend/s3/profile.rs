@@ -13,7 +13,8 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-const PROCESS_TIMEOUT: Duration = Duration::from_secs(30);
+/// Requests wait meanwhile, so this is shorter than the lease.
+const PROCESS_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a `credential_process` is asked if it does not say when its keys expire.
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(600);
 
@@ -68,11 +69,15 @@ impl Profile {
 
     fn current(&self) -> Arc<AwsCredential> {
         let mut keys = lock(&self.keys);
-        if keys.renew_at <= Instant::now() {
+        let began = Instant::now();
+        if keys.renew_at <= began {
             match self.files.keys() {
                 Ok(renewed) => *keys = renewed,
                 // A file may be read just as it is rewritten, and the old keys may well be good still.
-                Err(cause) => tracing::debug!("cannot renew the S3 keys: {cause}"),
+                Err(cause) => {
+                    tracing::debug!("cannot renew the S3 keys: {cause}");
+                    keys.renew_at = began + began.elapsed() * 10;
+                }
             }
         }
         Arc::clone(&keys.credential)

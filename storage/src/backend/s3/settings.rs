@@ -16,8 +16,8 @@ const HEADER_VARIABLES: [&str; 4] = ["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "
 /// These variables name a source of keys other than the instance's role.
 const ROLE_VARIABLES: [&str; 3] =
     ["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"];
-/// These variables ask for the keys of a profile.
-const PROFILE_VARIABLES: [&str; 3] = ["AWS_PROFILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"];
+/// These variables name the files of profiles, which may hold no keys.
+const PROFILE_FILE_VARIABLES: [&str; 2] = ["AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"];
 
 pub(super) fn builder(bucket: &Bucket) -> Result<AmazonS3Builder, String> {
     let variable = |name: &str| bucket.variable(name);
@@ -33,10 +33,15 @@ pub(super) fn builder(bucket: &Bucket) -> Result<AmazonS3Builder, String> {
     let endpoint = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"].into_iter().find_map(variable);
     // With no keys the client asks the cloud's metadata address, and where there is none that wastes a minute.
     let no_instance_role = endpoint.is_some()
-        || PROFILE_VARIABLES.into_iter().any(|name| variable(name).is_some())
+        || variable("AWS_PROFILE").is_some()
         || variable("AWS_EC2_METADATA_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
     let has_other_keys = ROLE_VARIABLES.into_iter().chain(["AWS_ACCESS_KEY_ID"]).any(|name| variable(name).is_some());
-    let profile = (no_instance_role && !has_other_keys).then(|| Profile::open(bucket)).transpose()?;
+    let names_files = PROFILE_FILE_VARIABLES.into_iter().any(|name| variable(name).is_some());
+    let profile = match (has_other_keys, no_instance_role) {
+        (true, _) => None,
+        (false, true) => Some(Profile::open(bucket)?),
+        (false, false) => names_files.then(|| Profile::open(bucket).ok()).flatten(),
+    };
 
     let attempts = variable("AWS_MAX_ATTEMPTS").map_or(Ok(10), |text| text.parse::<usize>());
     let retry = RetryConfig {
@@ -94,6 +99,7 @@ mod tests {
     #[test]
     fn bad_settings_are_refused_by_name() {
         assert_eq!(refusal(&[]), None);
+        assert_eq!(refusal(&[("AWS_ENDPOINT_URL", ""), ("AWS_ACCESS_KEY_ID", "")]), None, "the role is left to try");
         for (change, expected) in [
             (("AWS_ACCESS_KEY_ID", ""), "there are no keys"),
             (("AWS_ACCESS_KEY_ID", "id\n"), "AWS_ACCESS_KEY_ID holds"),
