@@ -14,6 +14,7 @@ mod proxy;
 mod report;
 mod slurm;
 mod stdio;
+mod step;
 mod supervisor;
 mod sys;
 
@@ -27,6 +28,12 @@ fn main() -> ExitCode {
     }
     if command == "standby" {
         return slurm::standby::main();
+    }
+    if command == ckpt_abi::step::PROXY_COMMAND {
+        return step::proxy::main();
+    }
+    if command == ckpt_abi::step::SPAWN_COMMAND {
+        return step::spawn::main();
     }
     ExitCode::from(cli::main().unwrap_or_else(|error| {
         eprintln!("ckpt: {error:#}");

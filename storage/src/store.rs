@@ -117,6 +117,11 @@ impl Store {
         Ok(numbers)
     }
 
+    /// The size of all the data files that the prefix holds now.
+    pub fn data_bytes(&self) -> Result<u64> {
+        Ok(self.list(names::DATA)?.iter().map(|entry| entry.size).sum())
+    }
+
     /// Reads the manifest of checkpoint `num`.
     pub fn manifest(&self, num: u64) -> Result<Manifest> {
         let key = names::manifest(num);

@@ -2,7 +2,7 @@
 
 use super::{
     option_variables,
-    options::{DoctorOptions, RestartOptions, RunOptions},
+    options::{DoctorOptions, RestartOptions, RunOptions, ScriptOptions},
 };
 use crate::commands;
 use clap::{ArgAction, Args, CommandFactory, Parser, Subcommand, ValueHint};
@@ -11,6 +11,7 @@ use std::{ffi::OsString, path::PathBuf};
 const EXAMPLES: &str = "\
 Examples:
   ckpt run --ckpoint-interval 1h -f hosts -n 4 ./app   run, with a checkpoint every hour
+  ckpt script --resume -f hosts job.sh                 run a job script with all its steps
   ckpt checkpoint                                      take one now
   ckpt list                                            see what is stored
   ckpt restart --ckpoint-num 2                         go on from checkpoint 2
@@ -24,6 +25,12 @@ Examples:
   ckpt run -n 1 ./ocean : -n 3 ./air       two programs in one job
 
 SIGUSR1 or SIGALRM to the launcher takes a checkpoint.";
+
+const SCRIPT_EXAMPLES: &str = r#"Examples:
+  ckpt script --ckpoint-interval 1h -f hosts job.sh
+  [ -n "$CKPT_JOB" ] || exec ckpt script --resume --requeue "$0" "$@"      as a Slurm script's first command
+
+Each mpiexec, mpirun, srun or `ckpt run` in the script starts its ranks on the job's hosts, as part of the job."#;
 
 const RESTART_EXAMPLES: &str = "\
 Examples:
@@ -87,6 +94,9 @@ pub enum Action {
     #[command(override_usage = "ckpt run [OPTIONS] PROGRAM [ARGS]... [: [OPTIONS] PROGRAM [ARGS]...]...")]
     #[command(after_help = format!("{RUN_EXAMPLES}\n\n{LAUNCH_NOTES}"))]
     Run(Box<RunOptions>),
+    /// Run a job script, so that a checkpoint holds its shell and all its steps
+    #[command(after_help = format!("{SCRIPT_EXAMPLES}\n\n{LAUNCH_NOTES}"))]
+    Script(Box<ScriptOptions>),
     /// Restart a job from a checkpoint, on the same hosts or others
     #[command(after_help = format!("{RESTART_EXAMPLES}\n\n{LAUNCH_NOTES}"))]
     Restart(Box<RestartOptions>),
@@ -94,7 +104,7 @@ pub enum Action {
     #[command(after_help = "Example:\n  ckpt checkpoint --stop --ckpoint-prefix /scratch/run1")]
     Checkpoint(WithJson<commands::checkpoint::Args>),
     /// List the complete checkpoints, oldest first
-    #[command(after_help = "Example:\n  ckpt list --json --ckpoint-prefix /scratch/run1")]
+    #[command(after_help = "Example:\n  ckpt list --json /scratch/run1")]
     List(WithJson<commands::list::Args>),
     /// Show the running job, and how much of its work is at risk
     #[command(after_help = "Example:\n  ckpt status --ckpoint-prefix /scratch/run1")]

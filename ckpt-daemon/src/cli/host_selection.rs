@@ -1,8 +1,8 @@
-//! Chooses a job's hosts from the options, a host file or the Slurm allocation.
+//! Chooses a job's hosts from the options, a host file or the allocation.
 
 use super::{options::HostOptions, parse::ProgramOptions};
 use crate::{
-    hosts::{self, MAX_RANKS},
+    hosts,
     job::{Host, variables::Variables},
 };
 use anyhow::{Context, Result, ensure};
@@ -16,7 +16,7 @@ pub fn named_hosts(options: &HostOptions, variables: &Variables) -> Result<Vec<H
         (Some(chosen), Some(listed)) => hosts::choose(chosen, &listed)?,
         (Some(chosen), None) => hosts::normalize(chosen).context("-hosts")?,
         (None, Some(listed)) => listed,
-        (None, None) => hosts::slurm::allocation(variables, options.ppn)?.unwrap_or_default(),
+        (None, None) => hosts::allocation::hosts(variables, options.ppn)?,
     };
     for host in &mut hosts {
         host.slots = options.ppn.unwrap_or(host.slots);
@@ -47,16 +47,4 @@ pub fn hosts_by_section(
         named_hosts(&HostOptions { hosts: program.hosts.clone(), ..job.clone() }, variables)
     };
     programs.iter().map(of_section).collect()
-}
-
-/// Joins lists of hosts. The slots of a host that comes more than once add up.
-pub fn union(lists: &[Vec<Host>]) -> Vec<Host> {
-    let mut all: Vec<Host> = Vec::new();
-    for host in lists.iter().flatten() {
-        match all.iter_mut().find(|known| known.name == host.name) {
-            Some(known) => known.slots = (known.slots + host.slots).min(MAX_RANKS),
-            None => all.push(host.clone()),
-        }
-    }
-    all
 }

@@ -14,7 +14,7 @@ pub const INFO: &str = concat!(
     "\n",
     "    Process Manager:                         pmi pmix\n",
     "    Launchers available:                     ssh fork slurm\n",
-    "    Resource management kernels available:   user slurm\n",
+    "    Resource management kernels available:   user slurm pbs lsf sge\n",
     "    Checkpointing libraries available:       criu\n",
 );
 

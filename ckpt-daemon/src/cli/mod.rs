@@ -5,12 +5,17 @@
 mod config_file;
 mod grammar;
 mod host_selection;
+mod layout;
 mod manual;
 mod option_variables;
 mod options;
 mod parse;
 mod rank_environment;
 mod request;
+mod script;
+mod srun;
+mod step;
+mod suggestions;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -19,13 +24,14 @@ mod words;
 use crate::{
     commands::{self, Common, doctor::UsersProgram},
     driver,
-    job::{EXIT_FAILED, variables::Variables},
+    job::{EXIT_FAILED, Request, variables::Variables},
     report::{
         logging,
         stdout::{ignore_closed_pipe, print_bytes},
     },
+    step::site::Site,
 };
-use anyhow::Result;
+use anyhow::{Result, bail};
 use grammar::Action;
 use options::DoctorOptions;
 use parse::Parsed;
@@ -46,7 +52,7 @@ pub fn main() -> Result<u8> {
     }
 }
 
-fn run_command(Parsed { cli, given, programs, as_mpiexec }: Parsed, variables: &Variables) -> Result<u8> {
+fn run_command(Parsed { cli, given, programs, as_mpiexec, srun }: Parsed, variables: &Variables) -> Result<u8> {
     let global = &cli.global;
     logging::init(global.quiet, global.verbose);
     let common = |json| -> Result<Common> {
@@ -59,7 +65,19 @@ fn run_command(Parsed { cli, given, programs, as_mpiexec }: Parsed, variables: &
     };
     match &cli.action {
         Action::Run(options) if options.info => print_bytes(manual::INFO.as_bytes()).map(|()| 0),
-        Action::Run(options) => driver::launch(request::run(global, options, &programs, as_mpiexec, variables)?),
+        Action::Run(options) => match Site::for_launches() {
+            Some(site) => step::run(
+                step::Launch { global, options: (**options).clone(), programs, given: &given, srun },
+                &site,
+                variables,
+            ),
+            None => launch(request::run(global, options, &programs, as_mpiexec, variables)?, &given),
+        },
+        Action::Script(_) | Action::Restart(_) if Site::for_launches().is_some() => bail!(
+            "this is inside a job of ckpt's already, and no rank was started. A script that starts itself must test \
+             for that: [ -n \"$CKPT_JOB\" ] || exec ckpt script ..."
+        ),
+        Action::Script(options) => launch(script::request(global, options, variables)?, &given),
         Action::Restart(options) => driver::launch(request::restart(global, options, variables)?),
         Action::Checkpoint(command) => commands::checkpoint::run(&common(command.json)?, &command.args),
         Action::List(command) => commands::list::run(&common(command.json)?, &command.args),
@@ -83,4 +101,15 @@ fn run_command(Parsed { cli, given, programs, as_mpiexec }: Parsed, variables: &
         Action::Completions { shell } => print_bytes(&manual::completions(*shell)).map(|()| 0),
         Action::Manpages { folder } => manual::write_pages(folder).map(|()| 0),
     }
+}
+
+/// A launch that says nothing of checkpoints may take a prefix of its own, if another job has the default one.
+fn launch(request: Request, given: &[words::GivenOption]) -> Result<u8> {
+    let is_about_checkpoints = |long: &str| {
+        (long.starts_with("ckpoint") && long != "ckpoint-cpu") || ["resume", "requeue", "max-restarts"].contains(&long)
+    };
+    if given.iter().any(|given| is_about_checkpoints(&given.long)) {
+        return driver::launch(request);
+    }
+    driver::launch_beside_others(request)
 }

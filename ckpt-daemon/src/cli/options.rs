@@ -29,13 +29,13 @@ impl Switch for clap::Arg {
 pub struct HostOptions {
     /// Hosts with their slots, as in a:2,b:2 or node[01-04]:8
     #[arg(long, short = 'H', value_name = "LIST", visible_alias = "host", value_hint = ValueHint::Hostname)]
-    #[arg(aliases = ["hostlist", "machine", "machines", "machinelist"])]
+    #[arg(aliases = ["hostlist", "machine", "machines", "machinelist", "nodelist"])]
     pub hosts: Vec<String>,
     /// A file with one host a line: name, name:4 or name slots=4
     #[arg(long, short = 'f', value_name = "FILE", visible_alias = "machinefile")]
     pub hostfile: Option<PathBuf>,
     /// Ranks on each host, in place of its slots
-    #[arg(long, short = 'N', value_name = "N", alias = "npernode", alias = "perhost", value_parser = values::count)]
+    #[arg(long, short = 'N', value_name = "N", aliases = ["npernode", "perhost", "ntasks-per-node"], value_parser = values::count)]
     pub ppn: Option<u32>,
     /// How to reach hosts; by default srun in an allocation, fork for this host and ssh for others
     #[arg(long, value_name = "KIND", alias = "bootstrap", value_parser = values::starter())]
@@ -60,7 +60,7 @@ pub struct HostOptions {
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Checkpoints")]
 pub struct CheckpointOptions {
-    /// Checkpoint this often: 3600, 90s, 1h or auto; by default only on request
+    /// Checkpoint this often: 3600, 90s, 1h, 01:00:00, auto or off; by default only on request
     #[arg(long, value_name = "TIME", alias = "ckpoint-int", value_parser = values::interval)]
     pub ckpoint_interval: Option<Interval>,
     /// Restart from this checkpoint; by default a restart takes the newest whole one
@@ -146,10 +146,10 @@ pub struct LaunchOptions {
 #[command(group(ArgGroup::new("inherited").args(["envlist", "envnone", "envall"])))]
 pub struct SectionOptions {
     /// The number of ranks; by default one for each slot
-    #[arg(long, short = 'n', short_alias = 'c', value_name = "N", value_parser = values::ranks)]
+    #[arg(long, short = 'n', short_alias = 'c', alias = "ntasks", value_name = "N", value_parser = values::ranks)]
     pub np: Option<u32>,
     /// The folder to run in; by default the current one
-    #[arg(long, value_name = "DIR", alias = "wd", value_hint = ValueHint::DirPath)]
+    #[arg(long, value_name = "DIR", aliases = ["wd", "chdir"], value_hint = ValueHint::DirPath)]
     pub wdir: Option<PathBuf>,
     /// Set a variable; NAME VALUE works too
     #[arg(long, value_name = "NAME=VALUE", value_parser = values::assignment())]
@@ -197,9 +197,21 @@ pub struct JobOptions {
     /// Bind ranks to none, rr, user:0+1,2+3, or to a hwthread, core, l3cache, numa or socket, as in core:2
     #[arg(long, value_name = "WHAT", alias = "binding", value_parser = values::binding)]
     pub bind_to: Option<Binding>,
-    /// Place ranks by slot, node or ppr:N:node, or spread bound ranks by socket, numa and so on
+    /// Place ranks by slot, node, ppr:N:node or ppr:N:socket, or spread bound ranks by socket, numa and so on
     #[arg(long, value_name = "WHAT", value_parser = values::mapping)]
     pub map_by: Option<Mapping>,
+    /// Place and bind each rank as a file says, with lines such as `rank 0=node1 slot=0-3`
+    #[arg(long, value_name = "FILE", alias = "rf", conflicts_with_all = ["bind_to", "map_by", "nodes"])]
+    pub rankfile: Option<PathBuf>,
+    /// Spread the ranks evenly over this many of the hosts
+    #[arg(long, value_name = "N", value_parser = values::count)]
+    pub nodes: Option<u32>,
+    /// The CPUs that each rank needs; with -bind-to core, it is bound to as many cores
+    #[arg(long, value_name = "N", alias = "cpus-per-rank", value_parser = values::count)]
+    pub cpus_per_task: Option<u32>,
+    /// Print each rank's CPUs at the launch
+    #[arg(long)]
+    pub report_bindings: bool,
     /// Let the other ranks go on when one dies (ULFM)
     #[arg(long)]
     pub disable_auto_cleanup: bool,
@@ -209,6 +221,9 @@ pub struct JobOptions {
     /// Accepted and ignored: ranks may always outnumber slots
     #[arg(long)]
     pub oversubscribe: bool,
+    /// Accepted and ignored: slots are never counted from a host's processors
+    #[arg(long)]
+    pub use_hwthread_cpus: bool,
     /// Accepted and ignored: root may always run a job
     #[arg(long)]
     pub allow_run_as_root: bool,
@@ -220,7 +235,7 @@ pub struct JobOptions {
     #[arg(long, value_name = "RANK", value_parser = values::stdin_rank, help_heading = OUTPUT)]
     pub stdin: Option<StdinRank>,
     /// Start each line with its rank
-    #[arg(long, short = 'l', help_heading = OUTPUT)]
+    #[arg(long, short = 'l', alias = "label", help_heading = OUTPUT)]
     pub prepend_rank: bool,
     /// Start each line with this: %r is the rank, %h the host, %p the node, %t the time, %s the stream
     #[arg(long, value_name = "PATTERN", value_parser = values::pattern(), help_heading = OUTPUT)]
@@ -234,6 +249,9 @@ pub struct JobOptions {
     /// Send stderr to files with this name
     #[arg(long, value_name = "PATTERN", alias = "errfile", value_parser = values::pattern(), help_heading = OUTPUT)]
     pub errfile_pattern: Option<OsString>,
+    /// Send each rank's output to DIR/1/rank.N/stdout and stderr, as Open MPI does
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["outfile_pattern", "errfile_pattern"], help_heading = OUTPUT)]
+    pub output_filename: Option<PathBuf>,
     /// Send stderr where stdout goes
     #[arg(long, conflicts_with = "errfile_pattern", help_heading = OUTPUT)]
     pub merge_stderr_to_stdout: bool,
@@ -272,6 +290,24 @@ pub struct RunOptions {
     pub launch: LaunchOptions,
     #[command(flatten)]
     pub job: JobOptions,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct ScriptOptions {
+    /// The script and its arguments
+    #[arg(value_name = "SCRIPT", required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    pub script: Vec<OsString>,
+    /// Restart the prefix's newest checkpoint if it has one; also turns on --ckpoint-on-term
+    #[arg(long, switch = true)]
+    pub resume: Option<bool>,
+    /// Run with no sandbox and the libraries' own choice of transport; no checkpoint can be taken
+    #[arg(long, conflicts_with_all = NEED_CHECKPOINTS)]
+    pub no_ckpoint: bool,
+    /// Keep the job's libraries to this level of processor, so that it can be restarted on older hosts
+    #[arg(long, value_name = "LEVEL", value_parser = values::baseline())]
+    pub ckpoint_cpu: Option<Baseline>,
+    #[command(flatten)]
+    pub launch: LaunchOptions,
 }
 
 #[derive(Clone, Debug, Args)]

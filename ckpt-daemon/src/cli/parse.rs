@@ -7,6 +7,7 @@ use super::{
     grammar::{self, Cli},
     option_variables,
     options::{NEED_CHECKPOINTS, SectionOptions},
+    srun, suggestions,
     words::{self, GivenOption, Origin, Section},
 };
 use crate::job::variables::Variables;
@@ -24,6 +25,9 @@ use std::{
 /// The most programs in one job.
 const MAX_SECTIONS: usize = 1024;
 
+/// The commands after which a bare word names the prefix.
+const TAKE_A_PREFIX: [&str; 6] = ["list", "status", "verify", "prune", "checkpoint", "restart"];
+
 /// A command line after parsing.
 #[derive(Debug)]
 pub struct Parsed {
@@ -34,6 +38,8 @@ pub struct Parsed {
     pub programs: Vec<ProgramOptions>,
     /// Whether `ckpt` was called through a link named `mpiexec` or `mpirun`.
     pub as_mpiexec: bool,
+    /// This is there if it was called as `srun`.
+    pub srun: Option<srun::Allocation>,
 }
 
 /// One program, and the options that apply to it alone.
@@ -52,8 +58,13 @@ pub fn parse(mut words: VecDeque<OsString>, variables: &Variables) -> Result<Par
     let called = PathBuf::from(words.pop_front().unwrap_or_default());
     // The extension is ignored, because Debian gives its launchers names such as `mpiexec.ckpt`.
     let called = called.file_stem().and_then(|name| name.to_str()).unwrap_or_default();
-    let as_mpiexec = matches!(called, "mpiexec" | "mpirun");
-    if as_mpiexec {
+    let as_mpiexec = matches!(called, "mpiexec" | "mpirun" | "orterun" | "prterun");
+    let mut srun = None;
+    if called == "srun" {
+        let (run_words, allocation) = srun::translate(words, variables)?;
+        words = run_words;
+        srun = Some(allocation);
+    } else if as_mpiexec {
         words.push_front("run".into());
     } else if called == "restart" {
         words.push_front("restart".into());
@@ -62,11 +73,13 @@ pub fn parse(mut words: VecDeque<OsString>, variables: &Variables) -> Result<Par
     let top = grammar::command();
     let mut options = take_global_options(&top, &mut words)?;
     let name = words.pop_front();
-    ensure!(name.as_ref().is_none_or(|name| name != "stop"), "to save and stop a job, use `ckpt checkpoint --stop`");
+    if let Some(name) = name.as_ref().filter(|&name| top.find_subcommand(name).is_none()) {
+        bail!(suggestions::for_unknown_command(&top, &name.to_string_lossy()));
+    }
     let Some(command) = name.as_ref().filter(|&name| name != "help").and_then(|name| top.find_subcommand(name)) else {
-        // Clap answers `help`, a missing command and an unknown one.
+        // Clap answers `help` and a missing command.
         let cli = parse_with_clap(top, None, &options, name.into_iter().chain(words))?;
-        return Ok(Parsed { cli, given: options, programs: Vec::new(), as_mpiexec });
+        return Ok(Parsed { cli, given: options, programs: Vec::new(), as_mpiexec, srun });
     };
 
     let mut programs = Vec::new();
@@ -80,6 +93,14 @@ pub fn parse(mut words: VecDeque<OsString>, variables: &Variables) -> Result<Par
         {
             bail!("to name a checkpoint, use --ckpoint-num {num}");
         }
+        if TAKE_A_PREFIX.contains(&command.get_name()) && !words.is_empty() && !has(&options, "ckpoint-prefix") {
+            options.push(GivenOption {
+                long: "ckpoint-prefix".into(),
+                value: words.pop_front(),
+                origin: Origin::CommandLine,
+            });
+            options.extend(words::take_options(command, &mut words, &Origin::CommandLine)?);
+        }
     }
     let mut from_variables = option_variables::read(command, variables);
     if has(&options, "no-ckpoint") {
@@ -91,7 +112,7 @@ pub fn parse(mut words: VecDeque<OsString>, variables: &Variables) -> Result<Par
     }
     let options = words::overlay(command, options, from_variables);
     let cli = parse_with_clap(top, name, &options, words)?;
-    Ok(Parsed { cli, given: options, programs, as_mpiexec })
+    Ok(Parsed { cli, given: options, programs, as_mpiexec, srun })
 }
 
 /// Takes the options that come before the command's name. If they are wrong there but would suit `run`, it says so.

@@ -40,6 +40,7 @@ pub fn for_job(job: &JobOptions, variables: &Variables) -> Result<Vec<Assignment
             tracing::warn!("-x {} passes nothing on: no such variable is set", wanted.display());
         }
     }
+    set.extend(job.cpus_per_task.map(|cpus| ("SLURM_CPUS_PER_TASK".into(), cpus.to_string().into())));
     set.extend(job.genv.iter().cloned());
     Ok(set)
 }

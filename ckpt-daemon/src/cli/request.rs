@@ -3,16 +3,17 @@
 use super::{
     grammar::Global,
     host_selection,
+    layout::{self, RankFile},
     options::{JobOptions, LaunchOptions, RestartOptions, RunOptions},
     parse::ProgramOptions,
     rank_environment,
     values::Universe,
 };
 use crate::{
-    hosts::{self, MAX_RANKS, place},
+    hosts::{self, MAX_RANKS},
     job::{
-        Expected, Host, Job, NamedVariables, OutputOptions, Request, Start, binding::Binding, cpu_baseline,
-        settings::Settings, variables::Variables,
+        Expected, Host, Job, NamedVariables, OutputOptions, Request, Start, binding, cpu_baseline, settings::Settings,
+        variables::Variables,
     },
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -22,7 +23,7 @@ use ckpt_storage::Location;
 use std::{
     ffi::{OsStr, OsString},
     os::unix::ffi::{OsStrExt, OsStringExt},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 /// Returns the prefix that was given, or else a default that no other task of a Slurm array has.
@@ -66,7 +67,11 @@ pub fn run(
     ensure!(!(resume && num.is_some()), "--resume takes the newest checkpoint, so it cannot go with --ckpoint-num");
 
     let mut host_options = launch.hosts.clone();
-    if let Some(per_host) = options.job.map_by.and_then(|mapping| mapping.per_host) {
+    let mapping = options.job.map_by.unwrap_or_default();
+    // Every host is taken to have as many parts as the launcher's.
+    let on_all_parts =
+        |(per_part, level): (u32, _)| binding::count_parts(level).map(|parts| per_part.saturating_mul(parts as u32));
+    if let Some(per_host) = mapping.per_part.map(on_all_parts).transpose()?.or(mapping.per_host) {
         ensure!(host_options.ppn.is_none(), "give either -ppn or --map-by ppr, not both");
         host_options.ppn = Some(per_host);
     }
@@ -74,7 +79,7 @@ pub fn run(
     let hosts = if own_hosts.is_empty() {
         host_selection::named_hosts(&host_options, variables)?
     } else {
-        host_selection::union(&own_hosts)
+        hosts::union(own_hosts.concat())
     };
 
     let ranks = programs.iter().map(|program| program.options.np.filter(|&ranks| ranks > 0)).sum();
@@ -86,13 +91,19 @@ pub fn run(
         let start = Start::Restart { num, dry_run: false };
         return Ok(Request { expected, ..request(global, launch, start, hosts, variables)? });
     }
-    let hosts = host_selection::or_this_host(hosts, host_options.ppn)?;
-    let (world, named_variables) = world(options, programs, &hosts, &own_hosts, variables)?;
+    let mut hosts = host_selection::or_this_host(hosts, host_options.ppn)?;
+    if let Some(count) = options.job.nodes {
+        ensure!(count as usize <= hosts.len(), "--nodes asks for {count} hosts, and the job has {}", hosts.len());
+        hosts.truncate(count as usize);
+    }
+    let rank_file = layout::read_rank_file(&options.job, &hosts)?;
+    let (world, named_variables) = world(options, programs, &hosts, &own_hosts, &rank_file, variables)?;
     let job = Job {
+        binding: layout::binding(&options.job, &world, rank_file)?,
+        reports_bindings: options.job.report_bindings,
+        output: output(&options.job, world.size())?,
         world,
         variables: Some(named_variables),
-        binding: binding(&options.job),
-        output: output(&options.job)?,
         checkpoints: !options.no_ckpoint,
     };
     let start = Start::Run { job: Box::new(job), resume };
@@ -101,7 +112,7 @@ pub fn run(
 }
 
 /// Builds the part of a request that a run and a restart have in common.
-fn request(
+pub fn request(
     global: &Global,
     launch: &LaunchOptions,
     start: Start,
@@ -163,7 +174,7 @@ fn settings(LaunchOptions { hosts, checkpoints, recovery }: &LaunchOptions) -> R
     })
 }
 
-fn absolute(path: &Path) -> Result<OsString> {
+pub fn absolute(path: &Path) -> Result<OsString> {
     let absolute = std::path::absolute(path);
     Ok(absolute.with_context(|| format!("cannot find {} from the current folder", path.display()))?.into())
 }
@@ -179,6 +190,7 @@ fn world(
     sections: &[ProgramOptions],
     hosts: &[Host],
     own_hosts: &[Vec<Host>],
+    rank_file: &RankFile,
     variables: &Variables,
 ) -> Result<(World, NamedVariables)> {
     let job = &options.job;
@@ -194,7 +206,11 @@ fn world(
             argv: argv.clone(),
             env,
             wdir: absolute(section.wdir.as_deref().unwrap_or(".".as_ref()))?,
-            ranks: section.np.filter(|&ranks| ranks > 0).unwrap_or(total_slots(section_hosts)),
+            ranks: section
+                .np
+                .filter(|&ranks| ranks > 0)
+                .or(rank_file.as_ref().map(|lines| lines.len() as u32))
+                .unwrap_or(total_slots(section_hosts)),
         });
     }
     if let Some(baseline) = job.ckpoint_cpu {
@@ -209,14 +225,7 @@ fn world(
         ranks - 1
     );
 
-    let order = job.map_by.unwrap_or_default().order;
-    let nodes = match own_hosts {
-        [] => place::place(hosts, ranks, order),
-        _ => place::place_sections(
-            own_hosts.iter().zip(&programs).map(|(own, program)| (&own[..], program.ranks)),
-            order,
-        ),
-    };
+    let nodes = layout::place_ranks(job, &programs, hosts, own_hosts, rank_file)?;
     let universe_size = match job.usize {
         None | Some(Universe::Unknown) => None,
         Some(Universe::Slots) => Some(total_slots(hosts)),
@@ -230,26 +239,28 @@ fn world(
     }
     let mpi = job.mpi.unwrap_or_default();
     let survive_deaths = job.disable_auto_cleanup;
-    let world = World { programs, nodes, mpi, universe_size, stdin_rank, survive_deaths, ..World::default() };
+    let mut world = World { programs, nodes, mpi, universe_size, stdin_rank, survive_deaths, ..World::default() };
+    layout::add_nodes_for_spawning(&mut world, hosts);
     Ok((world, named_variables))
 }
 
-/// Combines `-bind-to` with `-map-by`, whose `PE=n` overrides what ranks are bound to.
-fn binding(job: &JobOptions) -> Binding {
-    let mapping = job.map_by.unwrap_or_default();
-    match (job.bind_to.clone(), mapping.cores) {
-        (None | Some(Binding::Parts { .. }), Some(to)) => Binding::Parts { to, across: mapping.across.unwrap_or(to) },
-        (Some(Binding::Parts { to, .. }), None) => Binding::Parts { to, across: mapping.across.unwrap_or(to) },
-        (other, _) => other.unwrap_or_default(),
-    }
-}
-
-fn output(job: &JobOptions) -> Result<OutputOptions> {
+fn output(job: &JobOptions, ranks: u32) -> Result<OutputOptions> {
+    let in_folder = job.output_filename.as_deref().map(|folder| make_output_folders(folder, ranks)).transpose()?;
     let tag = if job.prepend_rank { Some("[%r] ") } else { job.tag_output.then_some("[1,%r]<%s>:") };
     Ok(OutputOptions {
         prepend: job.prepend_pattern.clone().or(tag.map(Into::into)),
-        stdout_file: job.outfile_pattern.as_deref().map(absolute_pattern).transpose()?,
-        stderr_file: job.errfile_pattern.as_deref().map(absolute_pattern).transpose()?,
+        stdout_file: job
+            .outfile_pattern
+            .as_deref()
+            .map(absolute_pattern)
+            .transpose()?
+            .or(in_folder.as_ref().map(|folder| folder.join("stdout").into())),
+        stderr_file: job
+            .errfile_pattern
+            .as_deref()
+            .map(absolute_pattern)
+            .transpose()?
+            .or(in_folder.map(|folder| folder.join("stderr").into())),
         merge_stderr: job.merge_stderr_to_stdout,
         print_exit_codes: job.print_all_exitcodes,
     })
@@ -258,7 +269,18 @@ fn output(job: &JobOptions) -> Result<OutputOptions> {
 /// Makes a file name pattern absolute. A `%` in the current folder's name is escaped, as it starts no field.
 fn absolute_pattern(pattern: &OsStr) -> Result<OsString> {
     ensure!(!pattern.is_empty(), "the pattern for an output file is empty");
-    let folder = absolute(".".as_ref())?;
-    let escaped = folder.as_bytes().split(|&byte| byte == b'%').collect::<Vec<_>>().join(&b"%%"[..]);
-    Ok(Path::new(&OsString::from_vec(escaped)).join(pattern).into())
+    Ok(escaped(&absolute(".".as_ref())?).join(pattern).into())
+}
+
+fn escaped(path: &OsStr) -> PathBuf {
+    OsString::from_vec(path.as_bytes().split(|&byte| byte == b'%').collect::<Vec<_>>().join(&b"%%"[..])).into()
+}
+
+/// Makes the folders of `--output-filename`, and returns the pattern of their names.
+fn make_output_folders(top: &Path, ranks: u32) -> Result<PathBuf> {
+    for rank in 0..ranks {
+        let folder = top.join(format!("1/rank.{rank}"));
+        std::fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    }
+    Ok(escaped(&absolute(top)?).join("1/rank.%r"))
 }

@@ -29,17 +29,34 @@ const MAX_DURATION: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 pub fn duration(text: &str) -> ValueResult<Duration> {
     let duration = match text.trim().parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(text).ok(),
+        Err(_) => clock_time(text.trim()).or_else(|| humantime::parse_duration(text).ok()),
     };
     let in_range = duration.filter(|duration| (Duration::from_millis(1)..=MAX_DURATION).contains(duration));
-    in_range.ok_or_else(|| "give a time between 1ms and 10 years, such as 3600, 90s or 1h30m".into())
+    in_range.ok_or_else(|| "give a time between 1ms and 10 years, such as 3600, 90s, 1h30m or 1:30:00".into())
+}
+
+/// Parses `HOURS:MM:SS` or `DAYS-HOURS[:MM[:SS]]`. `1:30` is not taken, as batch systems disagree on what it means.
+fn clock_time(text: &str) -> Option<Duration> {
+    let (days, clock) = text.split_once('-').map_or((None, text), |(days, clock)| (Some(days), clock));
+    let fields: Vec<&str> = clock.split(':').collect();
+    if fields.len() > 3 || (days.is_none() && fields.len() < 3) {
+        return None;
+    }
+    let mut seconds = 0;
+    for (field, unit) in [days.unwrap_or("0")].into_iter().chain(fields).zip([86_400, 3600, 60, 1]) {
+        seconds += u64::from(field.parse::<u32>().ok()?) * unit;
+    }
+    Some(Duration::from_secs(seconds))
 }
 
 pub fn interval(text: &str) -> ValueResult<Interval> {
     if text.eq_ignore_ascii_case("auto") {
         return Ok(Interval::Auto);
     }
-    duration(text).map(Interval::Every).map_err(|hint| hint + ", or auto")
+    if ["off", "none", "never"].iter().any(|word| text.eq_ignore_ascii_case(word)) {
+        return Ok(Interval::Off);
+    }
+    duration(text).map(Interval::Every).map_err(|hint| hint + ", or auto or off")
 }
 
 /// Parses `--timeout`. As in Hydra, zero or less means no limit.
@@ -106,6 +123,8 @@ pub struct Mapping {
     pub order: Order,
     /// The number of ranks on each host, from `ppr:N:node`.
     pub per_host: Option<u32>,
+    /// The number of ranks on each part of a host, from `ppr:N:socket` and its like.
+    pub per_part: Option<(u32, Level)>,
     /// The parts of a host over which bound ranks are spread.
     pub across: Option<Group>,
     /// The cores that each rank is bound to, from `PE=n`.
@@ -113,6 +132,7 @@ pub struct Mapping {
 }
 
 pub fn mapping(text: &str) -> ValueResult<Mapping> {
+    const HINT: &str = "give slot, node, ppr:N:node, ppr:N:socket, or a part of a host such as socket or core:2";
     let text = text.to_ascii_lowercase();
     let mut mapping = Mapping::default();
     let mut policy = Vec::new();
@@ -126,10 +146,10 @@ pub fn mapping(text: &str) -> ValueResult<Mapping> {
         [] | ["slot"] => {}
         ["node"] => mapping.order = Order::ByNode,
         ["ppr", ranks, "node"] => mapping.per_host = Some(count(ranks)?),
-        _ => {
-            let hint = "give slot, node, ppr:N:node, or a part of a host such as socket or core:2";
-            mapping.across = Some(policy.join(":").parse().map_err(|_| hint)?);
+        ["ppr", ranks, part] => {
+            mapping.per_part = Some((count(ranks)?, part.parse::<Group>().map_err(|_| HINT)?.level))
         }
+        _ => mapping.across = Some(policy.join(":").parse().map_err(|_| HINT)?),
     }
     Ok(mapping)
 }

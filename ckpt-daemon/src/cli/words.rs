@@ -130,7 +130,9 @@ fn names(arg: &Arg) -> impl Iterator<Item = String> {
 /// The exact case is tried first, because Open MPI's `-N` and `-H` are not `-n` and `-h`.
 fn find_option<'a>(command: &'a Command, name: &str) -> Option<(&'a Arg, &'a str)> {
     let exactly = |name: &str| command.get_arguments().find(|arg| names(arg).any(|known| known == name));
-    let arg = exactly(name).or_else(|| exactly(&name.to_ascii_lowercase()))?;
+    let lower = name.to_ascii_lowercase();
+    let arg =
+        exactly(name).or_else(|| exactly(&lower)).or_else(|| exactly(&lower.replacen("checkpoint", "ckpoint", 1)))?;
     Some((arg, arg.get_long()?))
 }
 

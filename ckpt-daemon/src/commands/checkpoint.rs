@@ -4,8 +4,10 @@ use super::Common;
 use crate::{
     protocol::command::{self, Answer, Question},
     report::stdout::print_json,
+    step::site::Site,
 };
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
+use ckpt_abi::call::{self, Call};
 use ckpt_storage::Store;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -17,6 +19,9 @@ pub struct Args {
 
 /// Runs the command, and returns the exit status.
 pub fn run(common: &Common, args: &Args) -> anyhow::Result<u8> {
+    if Site::for_launches().is_some() && !args.stop && !common.json {
+        return ask_from_inside();
+    }
     let holder = Store::open(&common.prefix, common.trust_owner)?.holder()?.with_context(|| {
         format!("no job is running on {}; name the job's prefix with --ckpoint-prefix", common.prefix)
     })?;
@@ -32,5 +37,12 @@ pub fn run(common: &Common, args: &Args) -> anyhow::Result<u8> {
         Answer::Failed(line) => bail!(line),
         other => bail!("the launcher's answer makes no sense: {other:?}"),
     }
+    Ok(0)
+}
+
+/// A connection to the launcher would be in the checkpoint, and be broken after a restart. The job root's is not.
+fn ask_from_inside() -> anyhow::Result<u8> {
+    let (answer, _) = call::make(Call::Checkpoint).context("cannot reach the job root")?;
+    ensure!(answer != call::Answer::Failed, "no checkpoint was taken; the job goes on");
     Ok(0)
 }

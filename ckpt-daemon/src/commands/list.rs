@@ -1,7 +1,10 @@
 //! `ckpt list`: shows a prefix's checkpoints, from their manifests alone.
 
 use super::Common;
-use crate::report::stdout::{print, print_json};
+use crate::report::{
+    stdout::{print, print_json},
+    wording,
+};
 use bytesize::ByteSize;
 use ckpt_format::{Record, job::JobRecord};
 use ckpt_storage::{Error, Level, Manifest, Store};
@@ -23,6 +26,8 @@ struct Row {
     pause_seconds: f64,
     level: Level,
     nodes_in_prefix: usize,
+    /// This is `None` if the job record cannot be read.
+    command: Option<String>,
 }
 
 /// Returns the exit status.
@@ -50,7 +55,8 @@ pub fn run(common: &Common, _: &Args) -> anyhow::Result<u8> {
     } else if rows.is_empty() {
         tracing::info!("{} holds no checkpoints", common.prefix);
     } else {
-        print(&table(&rows))?;
+        let command = rows.last().and_then(|row| row.command.as_deref()).unwrap_or("unknown");
+        print(&format!("{}\n\nCommand: {command}\nTotal size: {}", table(&rows), ByteSize(store.data_bytes()?)))?;
     }
     Ok(0)
 }
@@ -58,7 +64,10 @@ pub fn run(common: &Common, _: &Args) -> anyhow::Result<u8> {
 impl Row {
     fn new(store: &Store, manifest: &Manifest) -> ckpt_storage::Result<Self> {
         let (level, nodes_in_prefix) = store.level(manifest)?;
+        let programs = JobRecord::decode(&manifest.job).ok().map(|record| record.job.world.programs);
+        let sections = programs.map(|programs| Vec::from_iter(programs.into_iter().map(|program| program.argv)));
         Ok(Self {
+            command: sections.map(|sections| wording::command_line(&sections)),
             num: manifest.num,
             parent: manifest.parent,
             time: humantime::format_rfc3339_seconds(manifest.time).to_string(),

@@ -71,7 +71,7 @@ fn table(status: &Status) -> String {
     for (index, node) in status.nodes.iter().enumerate() {
         let ranks = match node.ranks.as_slice() {
             _ if node.lost => "lost".into(),
-            [] => "all have ended".into(),
+            [] => "none".into(),
             ranks => ranges(ranks),
         };
         rows.push((if index == 0 { "ranks" } else { "" }, format!("{}: {ranks}", node.host)));

@@ -37,13 +37,22 @@ fn to_record(state: JobState, folders: Option<JobFolders>) -> JobRecord {
     let StdinPosition { file, offset, piped, whole, digest, is_replaced } = state.stdin;
     let file = file.map(|FileId { path, inode, contents }| stored::StdinFile { path, inode, contents });
     let SavedOutput { file_lengths, file_copies, redirected, open_lines } = state.output;
+    let mut unsent = Vec::new();
+    let mut relayed = Vec::new();
+    for (nodes, message) in state.unsent {
+        match message {
+            Down::Relay { from, packet } => relayed.extend(nodes.into_iter().map(|to| (from, to, packet.clone()))),
+            other => unsent.extend(message_to_record(other).map(|message| (nodes, message))),
+        }
+    }
     JobRecord {
         job: state.job.into(),
         settings: state.settings.into(),
         places: state.hosts.into_iter().map(|(node, host)| (node, host.into())).collect(),
         hub: state.hub.into(),
         ranks: stored::EndedRanks { ended, status, finalized },
-        unsent: state.unsent.into_iter().map(|(nodes, message)| (nodes, message_to_record(message))).collect(),
+        unsent,
+        relayed,
         stdin: stored::StdinPosition { file, offset, piped, reached_end: whole, digest, is_replaced },
         output_files: file_lengths,
         file_copies,
@@ -61,13 +70,15 @@ fn from_record(record: JobRecord) -> JobState {
     let file = file.map(|stored::StdinFile { path, inode, contents }| FileId { path, inode, contents });
     let stream = |is_stderr| if is_stderr { Stream::Stderr } else { Stream::Stdout };
     let open_lines = record.open_lines.into_iter().map(|(rank, is_stderr)| (rank, stream(is_stderr))).collect();
+    let unsent = record.unsent.into_iter().map(|(nodes, message)| (nodes, message_from_record(message)));
+    let relayed = record.relayed.into_iter().map(|(from, to, packet)| (vec![to], Down::Relay { from, packet }));
     JobState {
         job: record.job.into(),
         settings: record.settings.into(),
         hosts: record.places.into_iter().map(|(node, host)| (node, host.into())).collect(),
         hub: record.hub.into(),
         exits: RankExits { ended, status, finalized },
-        unsent: record.unsent.into_iter().map(|(nodes, message)| (nodes, message_from_record(message))).collect(),
+        unsent: unsent.chain(relayed).collect(),
         stdin: StdinPosition { file, offset, piped, whole: reached_end, digest, is_replaced },
         output: SavedOutput {
             file_lengths: record.output_files,
@@ -93,15 +104,17 @@ fn exit_from_record(exit: stored::Exit) -> Exit {
     }
 }
 
-fn message_to_record(message: Down) -> stored::Down {
-    match message {
+/// A relayed packet has a field of its own.
+fn message_to_record(message: Down) -> Option<stored::Down> {
+    Some(match message {
         Down::Signal(signal) => stored::Down::Signal(signal),
         Down::Stdin(bytes) => stored::Down::Stdin(bytes),
         Down::StdinEnd => stored::Down::StdinEnd,
         Down::OutputAck(bytes) => stored::Down::OutputAck(bytes),
         Down::CheckpointOver { complete } => stored::Down::CheckpointOver { complete },
         Down::Hub(reply) => stored::Down::Hub(hub_reply_to_record(reply)),
-    }
+        Down::Relay { .. } => return None,
+    })
 }
 
 fn message_from_record(message: stored::Down) -> Down {

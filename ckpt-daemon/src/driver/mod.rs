@@ -13,10 +13,12 @@ mod port;
 mod prefix;
 mod proxies;
 mod route;
+mod side_prefix;
 mod starter;
 mod witness;
 
 pub use notes::read_finished;
+pub use side_prefix::launch_beside_others;
 
 use crate::{
     job::{Request, Start},
@@ -54,6 +56,11 @@ use tokio::{sync::mpsc::UnboundedReceiver, task::JoinHandle};
 /// Runs the job to its end and returns the exit status. The caller prints an error and exits with 125.
 /// Call it on the main thread, since the starters die with the thread that spawns them.
 pub fn launch(request: Request) -> Result<u8> {
+    let prefix = request.prefix.clone();
+    try_launch(request)?.map_err(|refusal| anyhow!(notices::refusal(&refusal, &prefix)))
+}
+
+fn try_launch(request: Request) -> Result<Result<u8, Refusal>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(supervise(request));
     // Every wait that is worth making has been made, and a blocked call must not keep the process alive.
@@ -61,7 +68,7 @@ pub fn launch(request: Request) -> Result<u8> {
     result
 }
 
-async fn supervise(request: Request) -> Result<u8> {
+async fn supervise(request: Request) -> Result<Result<u8, Refusal>> {
     let compares_stdin = match &request.start {
         Start::Run { job, .. } => job.checkpoints && job.world.stdin_rank.is_some(),
         Start::Restart { .. } => true,
@@ -81,7 +88,7 @@ async fn supervise(request: Request) -> Result<u8> {
     loop {
         while let Some(action) = supervisor.poll_action() {
             if let Some(result) = driver.carry_out(action).await {
-                return result.map_err(|refusal| anyhow!(notices::refusal(&refusal, &driver.location)));
+                return Ok(result);
             }
         }
         if let Some(event) = driver.next_event(&mut inputs, supervisor.poll_timeout()).await {

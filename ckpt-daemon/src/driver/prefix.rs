@@ -21,7 +21,7 @@ use crate::{
     },
     sys::blocking_queue::BlockingQueue,
 };
-use anyhow::{Context, Error, Result, anyhow};
+use anyhow::{Context, Result};
 use ckpt_format::job::folders::JobFolders;
 use ckpt_restart::choose::Candidates;
 use ckpt_storage::{Attempt, Holder, Lease, Location, Manifest, Store};
@@ -227,20 +227,19 @@ impl PrefixState {
             },
             PrefixAccess::Existing(_) | PrefixAccess::ReadOnly => Store::open(&self.location, self.trust_owner)?,
         };
-        match access {
+        let holder = match access {
             PrefixAccess::Create { .. } => self.take_lease(&store)?,
             PrefixAccess::Existing(num) => {
                 // A mistyped prefix is refused before a lease is written into it.
                 if store.holder()?.is_none() {
                     Candidates::new(&store, num)?;
                 }
-                self.take_lease(&store)?;
+                self.take_lease(&store)?
             }
-            PrefixAccess::ReadOnly => {
-                if let Some(holder) = store.holder()? {
-                    return Err(in_use(&store, &holder));
-                }
-            }
+            PrefixAccess::ReadOnly => store.holder()?,
+        };
+        if let Some(Holder { pid, host, .. }) = holder {
+            return Ok(Opened::InUse { pid, host });
         }
         let store = self.store.get_or_init(|| store);
         let finished = notes::read_finished(store);
@@ -255,20 +254,20 @@ impl PrefixState {
         }))
     }
 
-    /// A holder that died with its host cannot be proved dead, so its lease is waited out.
-    fn take_lease(&mut self, store: &Store) -> Result<()> {
+    /// A holder that died with its host cannot be proved dead, so its lease is waited out. A living one is returned.
+    fn take_lease(&mut self, store: &Store) -> Result<Option<Holder>> {
         let (port, contact) = commands::open_port(&self.settings, self.inbox.clone())?;
         let waiting = |Holder { pid, host, .. }: &Holder| {
             let prefix = store.location();
             self.console.say(format!("{prefix} was last held by pid {pid} on {host}; waiting to see if that lives"));
         };
         let lease = match store.acquire_waiting(contact.encode(), &waiting) {
-            Err(ckpt_storage::Error::Leased(holder)) => return Err(in_use(store, &holder)),
+            Err(ckpt_storage::Error::Leased(holder)) => return Ok(Some(Holder::clone(&holder))),
             acquired => Arc::new(acquired?),
         };
         tokio::spawn(watch_lease(Arc::downgrade(&lease), self.inbox.clone()));
         self.lease = Some((lease, port));
-        Ok(())
+        Ok(None)
     }
 
     fn launch_site(&self) -> LaunchSite {
@@ -462,14 +461,4 @@ async fn watch_lease(lease: Weak<Lease>, inbox: Inbox) {
         }
         tokio::time::sleep(LEASE_POLL).await;
     }
-}
-
-fn in_use(store: &Store, holder: &Holder) -> Error {
-    anyhow!(
-        "{} is in use: its job is still running (pid {} on {}); no rank was started. Stop that job with \
-         `ckpt checkpoint --stop`, or name another prefix with --ckpoint-prefix",
-        store.location(),
-        holder.pid,
-        holder.host
-    )
 }

@@ -1,9 +1,11 @@
 //! Works out which hosts a job may use, and which ranks go where.
 
+pub mod allocation;
 mod entry;
 pub mod file;
 pub mod place;
 mod ranges;
+pub mod rank_file;
 pub mod slurm;
 pub mod text_file;
 
@@ -11,6 +13,7 @@ use crate::job::Host;
 use anyhow::{Context, Result, ensure};
 use entry::HostEntry;
 pub use entry::parse_list;
+use std::collections::HashMap;
 
 /// The most entries in a host list.
 pub const MAX_HOSTS: usize = 1 << 16;
@@ -40,6 +43,22 @@ pub fn normalize(entries: Vec<HostEntry>) -> Result<Vec<Host>> {
     }
     ensure!(!hosts.is_empty(), "it names no host that has a slot");
     Ok(hosts)
+}
+
+/// Lists each host once, in the order of their first mention. The slots of one that comes again add up.
+pub fn union(hosts: impl IntoIterator<Item = Host>) -> Vec<Host> {
+    let mut all: Vec<Host> = Vec::new();
+    let mut index_of = HashMap::new();
+    for host in hosts {
+        match index_of.get(&host.name).and_then(|&index: &usize| all.get_mut(index)) {
+            Some(known) => known.slots = (known.slots + host.slots).min(MAX_RANKS),
+            None => {
+                index_of.insert(host.name.clone(), all.len());
+                all.push(host);
+            }
+        }
+    }
+    all
 }
 
 /// Picks the `chosen` hosts out of those `listed` in a host file, which supplies the slots and users they leave out.

@@ -53,6 +53,8 @@ pub struct Job {
     /// The launcher fills in `id` and `shield_sigterm`.
     pub world: World,
     pub binding: Binding,
+    /// `--report-bindings`, which is for the launch alone.
+    pub reports_bindings: bool,
     pub output: OutputOptions,
     /// This is false under `--no-ckpoint`.
     pub checkpoints: bool,

@@ -2,21 +2,48 @@
 
 use super::{
     Host, Job, OutputOptions,
-    binding::{Binding, Group, Level},
+    binding::{Binding, Group, Level, RankCores},
     settings::{Interval, Settings, Starter},
 };
 use ckpt_abi::message::{Mpi, NodeLayout, Program, World};
 use ckpt_format::job as stored;
 
 impl From<Job> for stored::Job {
-    fn from(Job { world, binding, output, checkpoints, variables }: Job) -> Self {
-        Self { world: world_to_record(world), binding: binding.into(), output: output.into(), checkpoints, variables }
+    fn from(Job { world, binding, output, checkpoints, variables, reports_bindings: _ }: Job) -> Self {
+        let to_record = |RankCores { within: (level, index), cores }: &RankCores| stored::RankCores {
+            within: ((*level).into(), *index),
+            cores: cores.clone(),
+        };
+        let rank_cores =
+            if let Binding::ByRank(ranks) = &binding { ranks.iter().map(to_record).collect() } else { Vec::new() };
+        Self {
+            world: world_to_record(world),
+            binding: binding.into(),
+            rank_cores,
+            output: output.into(),
+            checkpoints,
+            variables,
+        }
     }
 }
 
 impl From<stored::Job> for Job {
-    fn from(stored::Job { world, binding, output, checkpoints, variables }: stored::Job) -> Self {
-        Self { world: world_from_record(world), binding: binding.into(), output: output.into(), checkpoints, variables }
+    fn from(stored::Job { world, binding, rank_cores, output, checkpoints, variables }: stored::Job) -> Self {
+        let from_record =
+            |stored::RankCores { within: (level, index), cores }| RankCores { within: (level.into(), index), cores };
+        let binding = if rank_cores.is_empty() {
+            binding.into()
+        } else {
+            Binding::ByRank(rank_cores.into_iter().map(from_record).collect())
+        };
+        Self {
+            world: world_from_record(world),
+            binding,
+            output: output.into(),
+            checkpoints,
+            variables,
+            reports_bindings: false,
+        }
     }
 }
 
@@ -69,7 +96,7 @@ pub fn mpi_from_record(mpi: stored::Mpi) -> Mpi {
 impl From<Binding> for stored::Binding {
     fn from(binding: Binding) -> Self {
         match binding {
-            Binding::None => Self::None,
+            Binding::None | Binding::ByRank(_) => Self::None,
             Binding::RoundRobin => Self::RoundRobin,
             Binding::User(cpus) => Self::User(cpus),
             Binding::Parts { to, across } => Self::Topology { to: to.into(), across: across.into() },
@@ -157,7 +184,7 @@ impl From<stored::Host> for Host {
 impl From<Settings> for stored::Settings {
     fn from(settings: Settings) -> Self {
         Self {
-            interval: settings.interval.map(Into::into),
+            interval: settings.interval.and_then(interval_to_record),
             keep: settings.keep,
             criu: settings.criu,
             buffer_bytes: settings.buffer_bytes,
@@ -206,12 +233,11 @@ impl From<stored::Settings> for Settings {
     }
 }
 
-impl From<Interval> for stored::Interval {
-    fn from(interval: Interval) -> Self {
-        match interval {
-            Interval::Every(time) => Self::Every(time),
-            Interval::Auto => Self::Auto,
-        }
+fn interval_to_record(interval: Interval) -> Option<stored::Interval> {
+    match interval {
+        Interval::Every(time) => Some(stored::Interval::Every(time)),
+        Interval::Auto => Some(stored::Interval::Auto),
+        Interval::Off => None,
     }
 }
 

@@ -55,6 +55,8 @@ pub enum Interval {
     Every(Duration),
     /// The interval comes from Daly's formula.
     Auto,
+    /// Checkpoints are taken only on request, whatever the restarted job had.
+    Off,
 }
 
 impl Settings {

@@ -41,6 +41,17 @@ pub fn library_of(program: &Program) -> Library {
     Library { mpi: linked_statically(&mut elf).unwrap_or_default(), pmix: None }
 }
 
+/// Whether the program's own file calls `MPI_Comm_spawn`, from C or Fortran.
+pub fn may_spawn(program: &Program) -> bool {
+    let calls_it = || {
+        let mut elf = ElfStream::<AnyEndian, _>::open_stream(File::open(locate(program)?).ok()?).ok()?;
+        let (symbols, names) = elf.dynamic_symbol_table().ok()??;
+        let mut called = symbols.iter().filter_map(|symbol| names.get(symbol.st_name as usize).ok());
+        Some(called.any(|name| name.starts_with("MPI_Comm_spawn") || name.starts_with("mpi_comm_spawn")))
+    };
+    calls_it().unwrap_or(false)
+}
+
 fn locate(program: &Program) -> Option<PathBuf> {
     let name = program.argv.first()?;
     let wdir = Path::new(&program.wdir);

@@ -13,6 +13,7 @@ use ckpt_abi::{
     message::{Mpi, World},
 };
 use ckpt_lib::host;
+pub use detect::may_spawn;
 use std::{fs, path::Path};
 use transports::{Transports, set_default};
 
@@ -62,7 +63,8 @@ pub fn prepare(job: &mut Job, settings: &Settings) -> Result<Vec<String>> {
 
 /// Refuses a host on which a node's `ranks` could not go on reading each other's memory.
 pub fn check_restart_host(world: &World, ranks: usize) -> Result<()> {
-    let may_read_memory = ranks > 1 && world.programs.iter().any(transports::has_cross_memory_attach);
+    let may_read_memory = (ranks > 1 || ckpt_abi::step::is_script(world))
+        && world.programs.iter().any(transports::has_cross_memory_attach);
     ensure!(
         !(may_read_memory && host::forbids_cross_memory_attach()),
         "its kernel.yama.ptrace_scope forbids cross-memory attach, which the job's MPI library may be using. Choose other \

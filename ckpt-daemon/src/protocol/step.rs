@@ -125,6 +125,9 @@ pub struct Meet {
 /// Starts the ranks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Launch {
+    /// The slots of each node's host, which steps are placed by.
+    pub slots: Vec<u32>,
+    pub reports_bindings: bool,
     /// A hash of the job's command line.
     pub job: u64,
     /// The files are first rolled back to the job's last launch, if that has not finished.

@@ -16,7 +16,7 @@ mod fork;
 mod link;
 mod permit;
 mod prefix_watch;
-mod programs;
+pub mod programs;
 mod root_link;
 mod round;
 mod startup;

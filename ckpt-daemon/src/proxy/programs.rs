@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use ckpt_abi::{
     message::{NodeId, Program, World},
-    search,
+    paths, search,
 };
 use nix::unistd::{AccessFlags, access};
 use std::os::unix::ffi::OsStrExt;
@@ -27,6 +27,10 @@ fn check_program(program: &Program) -> Result<()> {
     access(&folder.join("."), AccessFlags::X_OK)
         .with_context(|| format!("cannot enter the working folder {} (name another with -wdir)", folder.display()))?;
     let name = Path::new(program.argv.first().context("no program was given")?);
+    // The proxy has yet to write a script that has no lasting path.
+    if name.starts_with(paths::SCRATCH) {
+        return Ok(());
+    }
     let runnable = |path: &Path| match access(path, AccessFlags::X_OK) {
         Ok(()) if path.is_dir() => Err(nix::Error::EISDIR),
         outcome => outcome,

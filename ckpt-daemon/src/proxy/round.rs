@@ -106,8 +106,8 @@ impl Proxy {
 
     /// Nodes that share a host see the same free memory at the same moment, so they divide it by their ranks.
     pub fn memory_share(&self) -> f64 {
-        let ranks = self.ranks().len() as u32;
-        f64::from(ranks) / f64::from(self.set_up.ranks_on_host.max(ranks).max(1))
+        let ranks = self.ranks().len().max(1) as u32;
+        f64::from(ranks) / f64::from(self.set_up.ranks_on_host.max(ranks))
     }
 }
 

@@ -5,11 +5,12 @@ use super::root_link::RootLink;
 use super::state::{Proxy, ProxyState};
 use super::tier::Levels;
 use super::uplink::StepCoordinator;
-use crate::job::cpu_baseline;
+use crate::job::{binding, cpu_baseline};
 use crate::protocol::{
-    message::Ticket,
+    message::{Ticket, ToLauncher},
     step::{self, SetUp},
 };
+use crate::step::site::Site;
 use anyhow::Context;
 use ckpt_abi::message::{Launch, Rank, ToRoot};
 use ckpt_abi::paths;
@@ -47,6 +48,7 @@ impl Proxy {
             self.state = ProxyState::Unsandboxed { scratch };
             return Ok(Contact::default());
         };
+        Site::link_this_program()?;
         // The launcher has already decided whether to trust the prefix's owner.
         let store = Store::open(&location, true).context("the prefix must be shared by all hosts")?;
         let store = self.prefix.insert(store);
@@ -97,19 +99,26 @@ impl Proxy {
     /// Starts the job root, and tells it to start the ranks.
     pub fn launch(&mut self, step: &step::Launch, coordinator: &StepCoordinator) -> Result<(), StepError> {
         let cpus = self.cpu_sets()?;
+        if step.reports_bindings {
+            for line in binding::describe(self.ranks(), &cpus) {
+                self.uplink.send(&ToLauncher::Notice(line));
+            }
+        }
         let (pipes, job_root_ends) = job_root::pipes()?;
         self.state = match take(&mut self.state) {
             ProxyState::Unsandboxed { scratch } => {
                 job_root_ends.start(&scratch, None)?;
+                self.install_site(&scratch, &step.slots)?;
                 let first = self.launch_message(cpus, scratch, false);
                 ProxyState::RunningUnsandboxed { _link: self.open_link(pipes, first) }
             }
             ProxyState::ReadyToLaunch(node) => {
-                let step::Launch { job, rolls_back, ref accepted, ref label } = *step;
+                let step::Launch { job, rolls_back, ref accepted, ref label, .. } = *step;
                 let rank_cpus = &self.with_ranks(cpus.clone());
                 let context = LaunchContext { job, rolls_back, accepted, label, rank_cpus, coordinator };
                 let job_root_ends = job_root_ends.with_loader_settings_of(&self.set_up.world.programs[0]);
                 let node = node.launch(job_root_ends, &context)?;
+                self.install_site(paths::SCRATCH.as_ref(), &step.slots)?;
                 let first = self.launch_message(cpus, paths::SCRATCH.into(), true);
                 ProxyState::running(Box::new(node), self.open_link(pipes, first))
             }
@@ -187,6 +196,21 @@ impl Proxy {
         }
     }
 
+    fn install_site(&self, scratch: &Path, slots: &[u32]) -> anyhow::Result<()> {
+        let SetUp { world, settings, prefix, .. } = &*self.set_up;
+        let site = Site {
+            nodes: world.nodes.iter().map(|node| node.host.clone()).zip(slots.iter().copied()).collect(),
+            this_node: self.id,
+            is_sandboxed: prefix.is_some(),
+            is_script: ckpt_abi::step::is_script(world),
+            survives_deaths: world.survive_deaths,
+            iface: settings.iface.clone(),
+            saves_gpus: settings.saves_gpus(),
+            scratch: scratch.into(),
+        };
+        site.install(world).with_context(|| format!("cannot write to {}", scratch.display()))
+    }
+
     fn launch_message(&self, cpus: Vec<Vec<usize>>, scratch: PathBuf, sandboxed: bool) -> ToRoot {
         let world = self.set_up.world.clone();
         ToRoot::Launch(Box::new(Launch { world, node: self.id, cpus, scratch: scratch.into(), sandboxed }))
@@ -202,6 +226,6 @@ impl Proxy {
 
     /// The CPUs of each of this node's ranks, in order.
     fn cpu_sets(&self) -> anyhow::Result<Vec<Vec<usize>>> {
-        self.set_up.binding.cpu_sets(self.set_up.ranks_before as usize, self.ranks().len())
+        self.set_up.binding.cpu_sets(self.set_up.ranks_before as usize, self.ranks())
     }
 }

@@ -13,6 +13,8 @@ use ckpt_storage::Location;
 use humantime::format_duration;
 use std::collections::BTreeSet;
 
+const SEVERAL_LAUNCHES: &str = "To save several launches as one job, run them under `ckpt script`";
+
 /// A line for stderr, without the `ckpt: ` that starts it.
 pub enum Message {
     /// `--quiet` leaves this out.
@@ -26,9 +28,9 @@ pub fn message(notice: &Notice, prefix: &Location) -> Option<Message> {
     let list = |list| problems::list(list, prefix);
     let fault_text = |fault| problems::fault(fault, prefix);
     Some(match notice {
-        Notice::AlreadyFinished(status) => {
-            Warning(format!("the job in {prefix} has already finished, with status {status}; it is not run again"))
-        }
+        Notice::AlreadyFinished(status) => Warning(format!(
+            "the job in {prefix} has already finished, with status {status}; it is not run again. {SEVERAL_LAUNCHES}"
+        )),
         Notice::RestartingFinishedJob(status) => Warning(format!(
             "this job has finished once, with status {status}; a restart takes its files back to the checkpoint"
         )),
@@ -191,17 +193,22 @@ pub fn refusal(refusal: &Refusal, prefix: &Location) -> String {
         Refusal::PrefixSilent(waited) => {
             format!("{prefix} has not answered in {}; no rank was started", format_duration(*waited))
         }
+        Refusal::PrefixInUse { pid, host } => format!(
+            "{prefix} is in use: its job is still running (pid {pid} on {host}); no rank was started. Stop that job with \
+             `ckpt checkpoint --stop`, or name another prefix with --ckpoint-prefix. {SEVERAL_LAUNCHES}"
+        ),
         Refusal::PrefixHoldsFinishedJob => format!(
             "{prefix} holds the checkpoints of a job that has finished; no rank was started. To start afresh, \
-             remove it, or name another prefix with --ckpoint-prefix"
+             remove it, or name another prefix with --ckpoint-prefix. {SEVERAL_LAUNCHES}"
         ),
         Refusal::PrefixHoldsCheckpoints { newest } => format!(
             "{prefix} already holds a job's checkpoints (the newest is {newest}); no rank was started. Go on \
              with that job by `ckpt restart` or `ckpt run --resume`, or, to start afresh, remove it or name \
-             another prefix with --ckpoint-prefix"
+             another prefix with --ckpoint-prefix. {SEVERAL_LAUNCHES}"
         ),
         Refusal::PrefixOfAnotherCommand(command) => format!(
-            "{prefix} belongs to another command, `{}`; no rank was started. Name another prefix with --ckpoint-prefix",
+            "{prefix} belongs to another command, `{}`; no rank was started. Name another prefix with --ckpoint-prefix. \
+             {SEVERAL_LAUNCHES}",
             wording::command_line(command)
         ),
         Refusal::PrefixOfAnotherJob { differences, has_finished } => {
@@ -303,7 +310,7 @@ fn also_lost(fault: &Fault, lost_hosts: &BTreeSet<String>) -> String {
     if unnamed.is_empty() { String::new() } else { format!("; lost {}", wording::hosts(unnamed)) }
 }
 
-fn exit_codes(nodes: &[(String, Vec<Option<u8>>)]) -> String {
+pub fn exit_codes(nodes: &[(String, Vec<Option<u8>>)]) -> String {
     let mut line = String::from("exit codes:");
     for (host, statuses) in nodes {
         let codes: Vec<_> = statuses.iter().map(|status| status.map_or("-".into(), |code| code.to_string())).collect();

@@ -59,13 +59,9 @@ fn quoted(lines: &[String]) -> String {
     lines.iter().map(|line| format!(": {line}")).collect()
 }
 
-pub fn fault(fault: &Fault, prefix: &Location) -> String {
+/// Words a fault that arises among the ranks. No other can arise in a step.
+pub fn program_fault(fault: &Fault) -> String {
     match fault {
-        Fault::Startup { problems, .. } | Fault::Hung(problems) => list(problems, prefix),
-        Fault::NodeLost { host, ranks, problem: cause } => {
-            let ranks = if ranks.is_empty() { String::new() } else { format!(" (ranks {})", wording::ranges(ranks)) };
-            format!("lost {host}{ranks}: {}", problem(cause, prefix))
-        }
         Fault::RankDied { host, rank, exit } => {
             let early = if matches!(exit, Exit::Code(_)) { " without calling MPI_Finalize" } else { "" };
             format!("rank {rank} on {host} {}{early}", wording::exit(*exit))
@@ -73,6 +69,23 @@ pub fn fault(fault: &Fault, prefix: &Location) -> String {
         Fault::Aborted { host, rank, code } => format!("rank {rank} on {host} called MPI_Abort with code {code}"),
         Fault::JobRoot { host, reason } => wording::causes([(Some(host.as_str()), reason.as_str())]),
         Fault::Deadlock { error, .. } => error.to_string(),
+        Fault::SpawnFailed { host, rank, .. } => format!("a world that rank {rank} on {host} has spawned has failed"),
+        other => format!("{other:?}"),
+    }
+}
+
+pub fn fault(fault: &Fault, prefix: &Location) -> String {
+    match fault {
+        Fault::Startup { problems, .. } | Fault::Hung(problems) => list(problems, prefix),
+        Fault::NodeLost { host, ranks, problem: cause } => {
+            let ranks = if ranks.is_empty() { String::new() } else { format!(" (ranks {})", wording::ranges(ranks)) };
+            format!("lost {host}{ranks}: {}", problem(cause, prefix))
+        }
+        Fault::RankDied { .. }
+        | Fault::Aborted { .. }
+        | Fault::SpawnFailed { .. }
+        | Fault::JobRoot { .. }
+        | Fault::Deadlock { .. } => program_fault(fault),
         &Fault::LeaseUnconfirmed(waited) => format!(
             "{prefix} has not answered in {}, and another launcher may have taken it over",
             format_duration(waited)
@@ -89,6 +102,7 @@ pub fn names_host(fault: &Fault, host: &str) -> bool {
         }
         Fault::NodeLost { host: named, .. }
         | Fault::RankDied { host: named, .. }
+        | Fault::SpawnFailed { host: named, .. }
         | Fault::Aborted { host: named, .. }
         | Fault::JobRoot { host: named, .. } => named == host,
         Fault::Deadlock { .. } | Fault::LeaseUnconfirmed(_) => false,

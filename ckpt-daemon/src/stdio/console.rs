@@ -2,6 +2,7 @@
 
 use super::redirected::RedirectedFile;
 use super::write::write_all;
+use crate::report::bar;
 use crate::sys::blocking_queue::BlockingQueue;
 use bytesize::ByteSize;
 use indicatif::ProgressBar;
@@ -114,17 +115,16 @@ impl Progress {
             return;
         }
         let task = self.task.clone();
-        let total = expected.max(bytes);
+        // Files come on top of the memory that is expected, so the work may go on past it.
+        let total = Some(expected).filter(|&expected| bytes < expected - expected / 50);
         if !self.terminal {
             self.due = now + LINE_EVERY;
-            return self.console.say(format!("still at {task}: {doing}, {} of {}", ByteSize(bytes), ByteSize(total)));
+            let rest = total.map_or("so far".into(), |total| format!("of about {}", ByteSize(total)));
+            return self.console.say(format!("still at {task}: {doing}, {} {rest}", ByteSize(bytes)));
         }
         self.console.stderr.push(move |screen| {
-            let bar = screen.bar.get_or_insert_with(|| crate::report::bar::bytes(task, total));
-            bar.update(|state| {
-                state.set_len(total);
-                state.set_pos(bytes);
-            });
+            let bar = screen.bar.get_or_insert_with(|| bar::bytes(task, expected));
+            bar::update_bytes(bar, bytes, total);
             bar.set_message(doing);
         });
     }

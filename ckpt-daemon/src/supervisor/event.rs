@@ -64,6 +64,11 @@ pub enum Event {
 /// What one step of the opening has found.
 #[derive(Debug)]
 pub enum Opened {
+    /// A running job has the prefix.
+    InUse {
+        pid: u32,
+        host: String,
+    },
     Prefix(PrefixContents),
     /// The job with its id, and with the variables that its MPI library needs.
     /// Its folders have moved if it takes the place of an earlier launch elsewhere.

@@ -5,7 +5,7 @@ use crate::{
     job::{Host, Job, SavedOutput, settings::Settings},
     mpi::hub::Hub,
 };
-use ckpt_abi::message::{Down, Exit, MpiStage, NodeId, Rank};
+use ckpt_abi::message::{Down, Exit, MpiStage, NodeId, Rank, World};
 use ckpt_storage::Manifest;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -58,6 +58,12 @@ impl RankExits {
         true
     }
 
+    /// Lists each node's host, with the status of each of its ranks that has ended.
+    pub fn by_node(&self, world: &World) -> Vec<(String, Vec<Option<u8>>)> {
+        let status_of = |rank: &Rank| self.ended.get(rank).copied().map(shell_status);
+        world.nodes.iter().map(|node| (node.host.clone(), node.ranks.iter().map(status_of).collect())).collect()
+    }
+
     /// Whether the program came to its own end, with whatever status.
     pub fn ran_to_the_end(&self) -> bool {
         self.status == 0 || self.finalized.len() == self.ended.len()
@@ -94,6 +100,11 @@ impl JobState {
 
     pub fn ranks_of(&self, node: NodeId) -> &[Rank] {
         &self.job.world.nodes[node as usize].ranks
+    }
+
+    /// A node's share of a host, in ranks. One that is there only for steps counts as one.
+    pub fn weight_of(&self, node: NodeId) -> u32 {
+        self.ranks_of(node).len().max(1) as u32
     }
 
     pub fn living_ranks_of(&self, node: NodeId) -> Vec<Rank> {

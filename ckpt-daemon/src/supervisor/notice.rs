@@ -205,6 +205,10 @@ pub enum Refusal {
     /// I/O has failed, for this reason.
     Io(String),
     PrefixSilent(Duration),
+    PrefixInUse {
+        pid: u32,
+        host: String,
+    },
     PrefixHoldsFinishedJob,
     PrefixHoldsCheckpoints {
         newest: u64,

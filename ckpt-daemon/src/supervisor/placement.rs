@@ -31,7 +31,7 @@ impl Placement {
 
     /// Gives each living node of `state` its host.
     pub fn assign(&mut self, state: &mut JobState) -> Result<(), Refusal> {
-        let size = |node: NodeId| state.ranks_of(node).len() as u32;
+        let size = |node: NodeId| state.weight_of(node);
         let mut load: HashMap<&str, u32> = HashMap::new();
         for (&node, host) in &self.assigned {
             *load.entry(&host.name).or_default() += size(node);

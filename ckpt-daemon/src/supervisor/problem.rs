@@ -85,6 +85,12 @@ pub enum Fault {
         rank: Rank,
         code: i32,
     },
+    /// A world that this rank has spawned has failed.
+    SpawnFailed {
+        host: String,
+        rank: Rank,
+        status: u8,
+    },
     /// A job root has said that the job cannot go on.
     JobRoot {
         host: String,
@@ -111,6 +117,7 @@ impl Fault {
         match *self {
             Self::RankDied { exit, .. } => shell_status(exit).max(1),
             Self::Aborted { code, .. } => code as u8,
+            Self::SpawnFailed { status, .. } => status,
             Self::Deadlock { status, .. } if status != 0 => status,
             _ => EXIT_FAILED,
         }
@@ -125,7 +132,7 @@ impl Fault {
     pub fn is_the_programs(&self) -> bool {
         match self {
             Self::RankDied { exit, .. } => *exit != Exit::Signal(libc::SIGKILL),
-            Self::Aborted { .. } | Self::JobRoot { .. } | Self::Deadlock { .. } => true,
+            Self::Aborted { .. } | Self::SpawnFailed { .. } | Self::JobRoot { .. } | Self::Deadlock { .. } => true,
             _ => false,
         }
     }
@@ -135,6 +142,7 @@ impl Fault {
         match (self, earlier) {
             (Self::RankDied { exit: new, .. }, Self::RankDied { exit: old, .. }) => new == old,
             (Self::Aborted { code: new, .. }, Self::Aborted { code: old, .. }) => new == old,
+            (Self::SpawnFailed { status: new, .. }, Self::SpawnFailed { status: old, .. }) => new == old,
             (Self::JobRoot { reason: new, .. }, Self::JobRoot { reason: old, .. }) => new == old,
             (Self::Deadlock { error: new, .. }, Self::Deadlock { error: old, .. }) => new == old,
             _ => false,

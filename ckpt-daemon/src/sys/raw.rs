@@ -48,3 +48,12 @@ pub fn exit_at_once(status: u8) -> ! {
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(status.into()) }
 }
+
+/// Makes these descriptors copies of stdin, for a program that this process is about to become.
+pub fn copy_stdin_to(fds: &[i32]) -> nix::Result<()> {
+    for &fd in fds {
+        // SAFETY: whatever owns such a descriptor is not dropped before the exec, or the exit if that fails.
+        nix::errno::Errno::result(unsafe { libc::dup2(libc::STDIN_FILENO, fd) })?;
+    }
+    Ok(())
+}

@@ -12,6 +12,9 @@ pub struct Job {
     pub world: World,
     /// How ranks are bound to CPUs.
     pub binding: Binding,
+    /// Each rank's cores, from a rank file or `ppr`. If there are any, they take the place of `binding`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rank_cores: Vec<RankCores>,
     /// Where the ranks' output goes.
     pub output: OutputOptions,
     /// False under `--no-ckpoint`.
@@ -136,4 +139,13 @@ pub struct OutputOptions {
     pub merge_stderr: bool,
     /// Every rank's exit code is printed at the end.
     pub print_exit_codes: bool,
+}
+
+/// The cores of one rank, counted among those that the job may use on its host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RankCores {
+    /// The level and the index of the part of the host that they lie in.
+    pub within: (TopologyLevel, usize),
+    /// Their indexes in that part. None stand for all.
+    pub cores: Vec<usize>,
 }

@@ -11,12 +11,13 @@ mod settings;
 
 pub use hub::{Fence, Hub, PublishedName, Ticket};
 pub use input::{InputDigest, NamedVariables};
-pub use launch::{Binding, CpuGroup, Job, Mpi, NodeLayout, OutputOptions, Program, TopologyLevel, World};
+pub use launch::{Binding, CpuGroup, Job, Mpi, NodeLayout, OutputOptions, Program, RankCores, TopologyLevel, World};
 pub use message::{Down, HubReply};
 pub use settings::{Interval, Settings, Starter};
 
 use crate::{NodeId, Rank, Record};
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 use std::{
     collections::{BTreeMap, BTreeSet},
     ffi::OsString,
@@ -39,6 +40,9 @@ pub struct JobRecord {
     /// Messages that had not been sent yet, each with the nodes whose job roots it is for.
     #[serde(rename = "held")]
     pub unsent: Vec<(Vec<NodeId>, Down)>,
+    /// Packets between job roots that had not been passed on yet: the sender, the receiver and the bytes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub relayed: Vec<(NodeId, NodeId, ByteBuf)>,
     /// How far the job had read its standard input.
     pub stdin: StdinPosition,
     /// The path and length of each regular file to which the launcher had written the ranks' output.

@@ -1,6 +1,6 @@
 //! The calls by which our libraries inside a rank reach the job root. Each call has a connection of its own.
 
-use crate::{frame, message::Rank, paths};
+use crate::{frame, message::Rank, paths, step};
 use serde::{Deserialize, Serialize};
 use std::{
     env,
@@ -62,8 +62,10 @@ pub enum Answer {
 /// Makes a call, and returns its answer and the connection. Outside a job it fails with `NotFound`.
 pub fn make(call: Call) -> io::Result<(Answer, UnixStream)> {
     let rank = env::var(RANK_VARIABLE).ok().and_then(|text| text.parse::<Rank>().ok());
-    let rank = rank.ok_or(io::ErrorKind::NotFound)?;
-    let scratch = env::var_os(SCRATCH_VARIABLE).ok_or(io::ErrorKind::NotFound)?;
+    // Checkpoints are the business of the node's own job root, even in a step or in a script, which is no rank.
+    let job = env::var_os(step::JOB_VARIABLE).filter(|_| matches!(call, Call::Checkpoint | Call::Hold));
+    let rank = rank.or(job.as_ref().map(|_| 0)).ok_or(io::ErrorKind::NotFound)?;
+    let scratch = job.or_else(|| env::var_os(SCRATCH_VARIABLE)).ok_or(io::ErrorKind::NotFound)?;
     let mut stream = at_socket(Path::new(&scratch), |path| UnixStream::connect(path))?;
     stream.read_exact(&mut [0; GREETING.len()])?;
     frame::write(&mut stream, &(rank, call))?;
@@ -73,11 +75,16 @@ pub fn make(call: Call) -> io::Result<(Answer, UnixStream)> {
 
 /// Calls `action` with a path of the job root's socket that is short enough for a socket address.
 pub fn at_socket<T>(scratch: &Path, action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    at_named_socket(scratch, paths::CALLS, action)
+}
+
+/// Does as [`at_socket`], for the socket that has this name in the scratch folder.
+pub fn at_named_socket<T>(scratch: &Path, name: &str, action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     const LONGEST_ADDRESS: usize = 107;
-    let path = scratch.join(paths::CALLS);
+    let path = scratch.join(name);
     if path.as_os_str().len() <= LONGEST_ADDRESS {
         return action(&path);
     }
     let folder = File::open(scratch)?;
-    action(Path::new(&format!("/proc/self/fd/{}/{}", folder.as_raw_fd(), paths::CALLS)))
+    action(Path::new(&format!("/proc/self/fd/{}/{name}", folder.as_raw_fd())))
 }

@@ -12,6 +12,7 @@ pub mod frame;
 pub mod message;
 pub mod paths;
 pub mod search;
+pub mod step;
 pub mod written;
 
 /// The version of this interface. The job root states it first, and the proxy serves every version up to its own.

@@ -63,6 +63,8 @@ pub enum Down {
     CheckpointOver { complete: bool },
     /// Carries a message of the hub's.
     Hub(HubReply),
+    /// Carries an encoded [`Packet`](crate::step::Packet) from another job root.
+    Relay { from: NodeId, packet: ByteBuf },
 }
 
 /// A message from a job root to the launcher.
@@ -85,6 +87,12 @@ pub enum Up {
     Fatal(String),
     /// Carries a request for the hub.
     Hub(HubRequest),
+    /// Carries an encoded [`Packet`](crate::step::Packet) for another job root.
+    Relay { to: NodeId, packet: ByteBuf },
+    /// A rank of a step or of a spawned world, on this node of the job, has been killed from outside.
+    StepRankKilled { node: NodeId, rank: Rank },
+    /// A world that this rank has spawned has failed, with this status.
+    SpawnFailed { rank: Rank, status: u8 },
 }
 
 /// What job roots ask of the launcher's hub, which joins their PMI and PMIx servers.

@@ -1,6 +1,9 @@
 //! What the PMI and PMIx servers ask the job root's event loop to do.
 
-use ckpt_abi::message::{HubRequest, Mpi, MpiStage, Rank};
+use ckpt_abi::{
+    message::{Exit, HubRequest, Mpi, MpiStage, Rank, Ticket, World},
+    step::SpawnedProgram,
+};
 
 /// One thing for the event loop to carry out. The servers do no I/O with ranks or the launcher themselves.
 #[derive(Debug, PartialEq)]
@@ -15,8 +18,21 @@ pub enum Action {
     Abort(Rank, i32),
     /// Pass this text on as if the rank had written it to its stderr.
     Print(Rank, Vec<u8>),
-    /// Tell the user that the rank called `MPI_Comm_spawn` and was given an error.
-    RefusedSpawn(Rank),
+    /// Start a world.
+    Spawn(SpawnRequest),
+    /// Answer a request to spawn, with the new world unless it has not started.
+    Spawned(Ticket, Option<Box<World>>),
+    /// Record how a spawned world's client has ended. Unless the world has come to its own end, the job fails.
+    SpawnEnded { parent: Rank, exit: Exit, has_finished: bool },
     /// End the job, with this as the cause.
     Fatal(String),
+}
+
+/// A call of `MPI_Comm_spawn`.
+#[derive(Debug, PartialEq)]
+pub struct SpawnRequest {
+    pub rank: Rank,
+    /// The PMI or PMIx server knows the request by this.
+    pub ticket: Ticket,
+    pub programs: Vec<SpawnedProgram>,
 }

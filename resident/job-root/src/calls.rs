@@ -39,7 +39,7 @@ enum CallerState {
 
 impl Caller {
     pub fn answer(&mut self, answer: &Answer) {
-        self.channel.queue(&frame::encode(answer).unwrap_or_default());
+        self.channel.queue_frame(answer);
         self.state = CallerState::Answered;
     }
 

@@ -5,6 +5,7 @@ use nix::{
     fcntl::{FcntlArg, OFlag, fcntl},
     poll::{PollFd, PollFlags},
 };
+use serde::Serialize;
 use std::{
     collections::VecDeque,
     fs::File,
@@ -62,6 +63,11 @@ impl Channel {
         self.unsent.extend(bytes);
     }
 
+    /// Queues one message as a frame. A message that is too long for one is dropped.
+    pub fn queue_frame(&mut self, message: &impl Serialize) {
+        self.queue(&frame::encode(message).unwrap_or_default());
+    }
+
     /// Returns how many queued bytes are not written yet.
     pub fn unsent(&self) -> usize {
         self.unsent.len()
@@ -89,6 +95,11 @@ impl Channel {
     /// Returns a poll entry that is ready when more can be written, or `None` if nothing is queued.
     pub fn writable(&self) -> Option<PollFd<'_>> {
         (!self.unsent.is_empty()).then(|| PollFd::new(self.file.as_fd(), PollFlags::POLLOUT))
+    }
+
+    /// Returns the poll entries of a socket that is read and written at the same time.
+    pub fn readable_and_writable(&self) -> impl Iterator<Item = PollFd<'_>> {
+        [self.readable()].into_iter().chain(self.writable())
     }
 
     /// Returns a poll entry for a request-and-reply socket, which is not read while a reply is unsent.

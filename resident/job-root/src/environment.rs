@@ -3,13 +3,13 @@
 use ckpt_abi::{
     call,
     message::{Launch, Mpi, Program, Rank},
-    paths,
+    paths, step,
 };
 use std::{
     collections::BTreeMap,
     ffi::{OsStr, OsString},
     os::unix::ffi::OsStrExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     thread,
 };
 
@@ -33,11 +33,25 @@ impl Environment {
         let node = &world.nodes[launch.node as usize];
 
         this.set(call::SCRATCH_VARIABLE, &launch.scratch);
-        this.set(call::RANK_VARIABLE, rank.to_string());
+        this.set(step::JOB_VARIABLE, job_scratch(launch));
         if guards_sigterm(launch) {
             this.set(call::SIGTERM_GUARD_VARIABLE, "1");
         }
         this.set_ld_preload(launch);
+        // A script is no rank, so an MPI program that it runs without a launcher is a world of its own.
+        if step::is_script(world) {
+            this.add_launchers_to_path(launch);
+            return this;
+        }
+
+        this.set(call::RANK_VARIABLE, rank.to_string());
+        if program.variable(step::PREPUT_VARIABLE).is_some() {
+            this.set("PMI_SPAWNED", "1");
+        }
+        // srun has set these for the proxy, which is its only task on this host.
+        if this.get("SLURM_JOB_ID").is_some() || this.get("SLURM_PROCID").is_some() {
+            this.set_slurm_task(launch, rank, local_rank);
+        }
 
         // These are always set. Open MPI ignores them, and an MPICH rank that was taken for an Open MPI one would
         // otherwise run as a job of its own.
@@ -85,6 +99,31 @@ impl Environment {
         self.0.entry(name.into()).or_insert_with(|| value.into());
     }
 
+    fn set_slurm_task(&mut self, launch: &Launch, rank: Rank, local_rank: usize) {
+        let world = &launch.world;
+        let join = |numbers: &mut dyn Iterator<Item = usize>| Vec::from_iter(numbers.map(|n| n.to_string())).join(",");
+        self.set("SLURM_PROCID", rank.to_string());
+        self.set("SLURM_LOCALID", local_rank.to_string());
+        self.set("SLURM_NODEID", launch.node.to_string());
+        self.set("SLURM_GTIDS", join(&mut world.nodes[launch.node as usize].ranks.iter().map(|&rank| rank as usize)));
+        self.set("SLURM_STEP_TASKS_PER_NODE", join(&mut world.nodes.iter().map(|node| node.ranks.len())));
+        self.set("SLURM_STEP_NUM_NODES", world.nodes.len().to_string());
+        for name in ["SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"] {
+            self.set(name, world.size().to_string());
+        }
+    }
+
+    /// In a sandbox ours come last, as the preloaded library puts them in the place of any that is found earlier.
+    fn add_launchers_to_path(&mut self, launch: &Launch) {
+        let launchers = library_folder(launch).join(step::LAUNCHERS);
+        let mut folders = [self.get("PATH").unwrap_or("/usr/bin:/bin".as_ref()), launchers.as_os_str()];
+        if !launch.sandboxed {
+            folders.reverse();
+        }
+        let path = folders.join(OsStr::new(":"));
+        self.set("PATH", path);
+    }
+
     /// Puts our libraries ahead of the user's in `LD_PRELOAD`, and drops those of an outer `ckpt`.
     fn set_ld_preload(&mut self, launch: &Launch) {
         let names: &[&str] = if launch.sandboxed { &[paths::PRELOAD, paths::MPI_HOOKS] } else { &[paths::MPI_HOOKS] };
@@ -107,7 +146,14 @@ impl Environment {
 /// any name. The folder is the job root's working directory, so `/proc` offers another path to it.
 fn library_folder(launch: &Launch) -> PathBuf {
     let needs_quoting = launch.scratch.as_bytes().iter().any(|byte| b": $".contains(byte));
-    if needs_quoting { format!("/proc/{}/cwd", std::process::id()).into() } else { launch.scratch.clone().into() }
+    let upwards = if crate::is_step_root() { "/.." } else { "" };
+    if needs_quoting { format!("/proc/{}/cwd{upwards}", std::process::id()).into() } else { job_scratch(launch).into() }
+}
+
+/// The scratch folder of the node's own job root, which holds those of its step roots.
+pub fn job_scratch(launch: &Launch) -> &Path {
+    let scratch = Path::new(&launch.scratch);
+    scratch.parent().filter(|_| crate::is_step_root()).unwrap_or(scratch)
 }
 
 /// Whether ranks are to ignore a SIGTERM from outside the job. That needs the preloaded library, which only a
@@ -128,7 +174,7 @@ fn is_from_another_launcher(name: &OsStr) -> bool {
         "PMIX_NAMESPACE",
         "PMIX_RANK",
     ];
-    const NAMES: [&str; 7] = [
+    const NAMES: [&str; 10] = [
         "I_MPI_PMI_LIBRARY",
         "PMIX_ID",
         "PMIX_HOSTNAME",
@@ -136,6 +182,9 @@ fn is_from_another_launcher(name: &OsStr) -> bool {
         "PMIX_SECURITY_MODE",
         "PMIX_VERSION",
         call::SIGTERM_GUARD_VARIABLE,
+        call::RANK_VARIABLE,
+        step::SCRIPT_VARIABLE,
+        step::PREPUT_VARIABLE,
     ];
     name.to_str().is_some_and(|name| NAMES.contains(&name) || PREFIXES.iter().any(|prefix| name.starts_with(prefix)))
 }

@@ -20,7 +20,7 @@ pub struct Link {
 
 /// Whether `error` only says that the proxy has gone.
 pub fn has_closed(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe)
+    matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset)
 }
 
 impl Link {

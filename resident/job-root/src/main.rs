@@ -3,6 +3,8 @@
 //! It starts the ranks, reaps them, carries their standard streams, and is their PMI and PMIx
 //! server. It is inside the image, so all that it knows comes back with the ranks at a restart. Its
 //! only tie to the outside is the link to the proxy, which is empty whenever an image is taken.
+//!
+//! With an argument it is a *step root*, which does the same for one step, and whose link leads to that step's client.
 
 #![deny(unsafe_code)]
 
@@ -18,14 +20,20 @@ mod output;
 mod pmi;
 mod pmix;
 mod rank;
+mod spawns;
+mod steps;
 #[allow(unsafe_code)]
 mod sys;
 
-use ckpt_abi::message::{FromRoot, ToRoot};
+use ckpt_abi::{
+    frame,
+    message::{FromRoot, ToRoot},
+    step,
+};
 use event_loop::JobRoot;
 use link::Link;
 use std::{
-    io, panic,
+    env, fs, io, panic,
     process::{self, ExitCode},
 };
 
@@ -51,8 +59,15 @@ fn serve() -> io::Result<()> {
     let child_exits = descendants::become_subreaper()?;
     let mut link = Link::inherit()?;
     link.send(&FromRoot::Hello { version: ckpt_abi::VERSION });
+    if is_step_root() {
+        return JobRoot::new(frame::from_bytes(&fs::read(step::LAUNCH)?)?, link, child_exits)?.run();
+    }
     match link.receive_blocking()? {
         ToRoot::Launch(launch) => JobRoot::new(*launch, link, child_exits)?.run(),
         other => Err(io::Error::other(format!("expected to launch, but was sent {other:?}"))),
     }
+}
+
+fn is_step_root() -> bool {
+    env::args_os().nth(1).is_some_and(|argument| argument == step::STEP_ROOT_ARGUMENT)
 }

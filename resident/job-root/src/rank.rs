@@ -45,7 +45,10 @@ pub struct RankProcess {
     pub pid: pid_t,
     pub state: ProcessState,
     pub stage: MpiStage,
-    pub outputs: [(Stream, Output); 2],
+    /// The rank's own stdout and stderr, and those of the worlds that it has spawned.
+    pub outputs: Vec<(Stream, Output)>,
+    /// How the first of its spawned worlds that did not succeed has ended.
+    pub spawned_failure: Option<Exit>,
     pub input: Input,
     /// The rank's PMI socket, which is `None` once the rank has closed its end.
     pub pmi: Option<Channel>,
@@ -92,7 +95,8 @@ impl RankProcess {
             pid: command.spawn()?.id() as pid_t,
             state: ProcessState::Running,
             stage: MpiStage::NotStarted,
-            outputs: [(Stream::Stdout, Output::new(stdout)?), (Stream::Stderr, Output::new(stderr)?)],
+            spawned_failure: None,
+            outputs: vec![(Stream::Stdout, Output::new(stdout)?), (Stream::Stderr, Output::new(stderr)?)],
             input,
             pmi: Some(Channel::new(pmi)?),
             needs_death_signal: false,

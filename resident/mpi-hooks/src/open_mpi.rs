@@ -5,7 +5,7 @@
 use crate::loaded;
 use ckpt_abi::call::{self, Answer, Call};
 use libc::{c_char, c_int, c_void};
-use std::{env, ffi::OsString, io, sync::Once};
+use std::{env, ffi::OsString, fs, io, os::unix::fs::FileTypeExt, ptr, sync::Once};
 
 /// The file name of Open MPI's portability library starts like this.
 const OPAL: &str = "libopen-pal";
@@ -20,7 +20,10 @@ const OPAL_ERROR: c_int = -1;
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opal_init_util(count: *mut c_int, arguments: *mut *mut *mut c_char) -> c_int {
     static ASKED: Once = Once::new();
-    ASKED.call_once(ask_for_server);
+    ASKED.call_once(|| {
+        ask_for_server();
+        write_stdout_by_lines();
+    });
     // A build may rename the library, and a bundled copy has a hash in its name.
     let Some(real) = loaded::symbol(OPAL, c"opal_init_util").or_else(|| loaded::symbol("libmpi", c"opal_init_util"))
     else {
@@ -29,6 +32,23 @@ pub unsafe extern "C" fn opal_init_util(count: *mut c_int, arguments: *mut *mut 
     type Real = unsafe extern "C" fn(*mut c_int, *mut *mut *mut c_char) -> c_int;
     // SAFETY: the real function has this one's signature.
     unsafe { std::mem::transmute::<*mut c_void, Real>(real)(count, arguments) }
+}
+
+/// Open MPI's own launcher gives ranks a terminal, on which the C library writes each line at once.
+fn write_stdout_by_lines() {
+    unsafe extern "C" {
+        static stdout: *mut libc::FILE;
+        fn __fbufsize(stream: *mut libc::FILE) -> usize;
+    }
+    let is_pipe = fs::metadata("/proc/self/fd/1").is_ok_and(|metadata| metadata.file_type().is_fifo());
+    // SAFETY: `stdout` is the C library's own stream, and keeps the buffer that it has.
+    unsafe {
+        // A buffer of one byte is the program's own choice of none.
+        if is_pipe && __fbufsize(stdout) != 1 {
+            libc::fflush(stdout);
+            libc::setvbuf(stdout, ptr::null_mut(), libc::_IOLBF, 0);
+        }
+    }
 }
 
 fn ask_for_server() {

@@ -3,6 +3,7 @@
 mod topology;
 
 use anyhow::{Context, Result, bail, ensure};
+use ckpt_abi::message::Rank;
 use serde::{Deserialize, Serialize};
 use std::str::FromStr;
 pub use topology::Level;
@@ -20,6 +21,50 @@ pub enum Binding {
     User(Vec<Vec<usize>>),
     /// Consecutive ranks go to consecutive `across` groups, and each takes the next `to` group there.
     Parts { to: Group, across: Group },
+    /// Each rank of the world has its own entry.
+    ByRank(Vec<RankCores>),
+}
+
+/// The cores of one rank, counted among those that the job may use on its host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RankCores {
+    /// The level and the index of the part of the host that they lie in.
+    pub within: (Level, usize),
+    /// Their indexes in that part. None stand for all.
+    pub cores: Vec<usize>,
+}
+
+impl RankCores {
+    fn cpus_on(&self, host: &Topology) -> Result<Vec<usize>> {
+        let (level, index) = self.within;
+        let parts = host.parts(level)?;
+        let part = parts.get(index).with_context(|| format!("the job has no {level:?} {index} on this host"))?;
+        let mut cores = host.parts(Level::Core)?;
+        cores.retain(|core| core.iter().any(|cpu| part.contains(cpu)));
+        let core = |&index: &usize| {
+            cores
+                .get(index)
+                .cloned()
+                .with_context(|| format!("core {index} is named, and the job has {} there", cores.len()))
+        };
+        let chosen = self.cores.iter().map(core).collect::<Result<Vec<_>>>()?;
+        Ok(if chosen.is_empty() { part.clone() } else { chosen.concat() })
+    }
+}
+
+/// Counts the parts at `level` that this process may use on this host.
+pub fn count_parts(level: Level) -> Result<usize> {
+    Ok(Topology::of_this_host()?.parts(level)?.len())
+}
+
+/// Returns a line for each of `ranks`, which have these `cpus`.
+pub fn describe<'a>(ranks: &'a [Rank], cpus: &'a [Vec<usize>]) -> impl Iterator<Item = String> + 'a {
+    ranks.iter().zip(cpus).map(|(rank, cpus)| {
+        match Vec::from_iter(cpus.iter().map(usize::to_string)).join(",").as_str() {
+            "" => format!("rank {rank} is not bound"),
+            cpus => format!("rank {rank} is bound to CPUs {cpus}"),
+        }
+    })
 }
 
 /// A number of neighbouring cores, sockets or the like, as in `core:2`.
@@ -30,21 +75,28 @@ pub struct Group {
 }
 
 impl Binding {
-    /// Chooses this host's CPUs for `count` ranks, which follow `first` other ranks on the host.
+    /// Chooses this host's CPUs for `ranks`, which follow `first` other ranks on the host.
     ///
     /// An empty set means no binding. Only CPUs that this process may run on are used.
-    pub fn cpu_sets(&self, first: usize, count: usize) -> Result<Vec<Vec<usize>>> {
+    pub fn cpu_sets(&self, first: usize, ranks: &[Rank]) -> Result<Vec<Vec<usize>>> {
         let sets = match self {
             Self::None => vec![Vec::new()],
+            Self::ByRank(cores) => {
+                let host = Topology::of_this_host()?;
+                let cpus_of = |&rank: &Rank| {
+                    cores[rank as usize].cpus_on(&host).with_context(|| format!("cannot bind rank {rank}"))
+                };
+                return ranks.iter().map(cpus_of).collect();
+            }
             _ => self.sets_on(&Topology::of_this_host()?)?,
         };
-        Ok(sets.into_iter().cycle().skip(first).take(count).collect())
+        Ok(sets.into_iter().cycle().skip(first).take(ranks.len()).collect())
     }
 
     /// Lists the sets of CPUs that the host's ranks take in turn.
     fn sets_on(&self, host: &Topology) -> Result<Vec<Vec<usize>>> {
         match self {
-            Self::None => Ok(vec![Vec::new()]),
+            Self::None | Self::ByRank(_) => Ok(vec![Vec::new()]),
             Self::RoundRobin => Ok(host.allowed.iter().map(|&cpu| vec![cpu]).collect()),
             Self::User(sets) => match sets.iter().flatten().find(|cpu| !host.allowed.contains(cpu)) {
                 Some(cpu) => bail!("-bind-to names CPU {cpu}, but the job may use only {:?}", host.allowed),
@@ -115,8 +167,8 @@ mod tests {
     use super::*;
     use std::fs;
 
-    /// Binds on a host with two sockets of two cores of two threads. Linux numbers every core once, and then again.
-    fn check(binding: Binding, allowed: &[usize]) -> Result<Vec<Vec<usize>>> {
+    /// Describes a host with two sockets of two cores of two threads. Linux numbers every core once, and then again.
+    fn two_sockets() -> Result<tempfile::TempDir> {
         let root = tempfile::tempdir()?;
         for cpu in 0..8 {
             let folder = root.path().join(format!("cpu{cpu}"));
@@ -130,6 +182,11 @@ mod tests {
             fs::write(folder.join("cache/index0/level"), "3\n")?;
             fs::write(folder.join("cache/index0/shared_cpu_list"), ["0-1,4-5\n", "2-3,6-7\n"][socket])?;
         }
+        Ok(root)
+    }
+
+    fn check(binding: Binding, allowed: &[usize]) -> Result<Vec<Vec<usize>>> {
+        let root = two_sockets()?;
         binding.sets_on(&Topology { root: root.path().into(), allowed: allowed.to_vec() })
     }
 
@@ -156,6 +213,17 @@ mod tests {
     }
 
     #[test]
+    fn a_ranks_cores_are_counted_within_its_part() {
+        let root = two_sockets().unwrap();
+        let host = Topology { root: root.path().into(), allowed: ALL.to_vec() };
+        let cpus = |within, cores: &[usize]| RankCores { within, cores: cores.to_vec() }.cpus_on(&host).ok();
+        assert_eq!(cpus((Level::Socket, 1), &[]), Some(vec![2, 6, 3, 7]));
+        assert_eq!(cpus((Level::Socket, 1), &[1]), Some(vec![3, 7]));
+        assert_eq!(cpus((Level::Machine, 0), &[1, 2]), Some(vec![1, 5, 2, 6]));
+        assert_eq!((cpus((Level::Socket, 2), &[]), cpus((Level::Socket, 0), &[2])), (None, None));
+    }
+
+    #[test]
     fn only_allowed_cpus_are_used() {
         assert_eq!(sets("core", &[1, 2, 5]), [vec![1, 5], vec![2]]);
         assert_eq!(sets("user:1+2,5", &[1, 2, 5]), [vec![1, 2], vec![5]]);
@@ -173,6 +241,9 @@ mod tests {
 
     #[test]
     fn later_nodes_on_a_host_carry_on_where_earlier_ones_stopped() {
-        assert_eq!(Binding::RoundRobin.cpu_sets(0, 5).unwrap()[3..], Binding::RoundRobin.cpu_sets(3, 2).unwrap());
+        assert_eq!(
+            Binding::RoundRobin.cpu_sets(0, &[0; 5]).unwrap()[3..],
+            Binding::RoundRobin.cpu_sets(3, &[0; 2]).unwrap()
+        );
     }
 }

@@ -32,6 +32,7 @@ impl Cost {
 /// The interval in force.
 pub fn interval(settings: &Settings, cost: Option<Cost>) -> Option<Duration> {
     Some(match settings.interval? {
+        Interval::Off => return None,
         Interval::Every(interval) => interval,
         Interval::Auto => daly(cost.map_or(ASSUMED_PAUSE, |cost| cost.pause), settings.mtbf.unwrap_or(DEFAULT_MTBF)),
     })

@@ -5,9 +5,8 @@ use crate::supervisor::{
     action::ProxyAction,
     context::{Context, Interrupts},
     notice::Notice,
-    problem::{Fault, shell_status},
+    problem::Fault,
 };
-use ckpt_abi::message::NodeLayout;
 use std::time::{Duration, Instant};
 
 /// A shorter wait is not worth a notice.
@@ -116,10 +115,6 @@ impl Session {
     }
 
     fn exit_codes(&self) -> Notice {
-        let status_of = |rank| self.state.exits.ended.get(rank).copied().map(shell_status);
-        let nodes: &[NodeLayout] = &self.state.job.world.nodes;
-        Notice::ExitCodes(
-            nodes.iter().map(|node| (node.host.clone(), node.ranks.iter().map(status_of).collect())).collect(),
-        )
+        Notice::ExitCodes(self.state.exits.by_node(&self.state.job.world))
     }
 }

@@ -58,6 +58,14 @@ impl Session {
             Up::Abort { rank, code } => {
                 self.fail(Fault::Aborted { host: self.proxies.host(node), rank, code }, context)
             }
+            Up::SpawnFailed { rank, status } => {
+                self.fail(Fault::SpawnFailed { host: self.proxies.host(node), rank, status }, context)
+            }
+            Up::Relay { to, packet } if self.state.hosts.contains_key(&to) => {
+                self.tell_job_roots(vec![to], Down::Relay { from: node, packet }, context);
+            }
+            Up::Relay { .. } => {}
+            Up::StepRankKilled { node, rank } => self.on_step_rank_killed(node, rank, context),
             Up::Fatal(reason) => self.fail(Fault::JobRoot { host: self.proxies.host(node), reason }, context),
             Up::CheckpointWanted if context.takes_checkpoints() => {
                 context.requests.request().nodes.insert(node);
@@ -102,6 +110,14 @@ impl Session {
         }
         let replies = self.state.hub.rank_ended(rank, mpi == MpiStage::Finalized, false);
         self.send_hub_replies(replies, context);
+    }
+
+    /// A job that is to outlive lost ranks is rolled back. In any other, the step's failure is the script's business.
+    fn on_step_rank_killed(&mut self, node: NodeId, rank: Rank, context: &Context) {
+        let is_rolled_back = context.settings().max_restarts.is_some_and(|allowed| allowed > 0);
+        if is_rolled_back && self.state.hosts.contains_key(&node) {
+            self.fail(Fault::RankDied { host: self.proxies.host(node), rank, exit: KILLED }, context);
+        }
     }
 
     pub(super) fn on_node_lost(&mut self, node: NodeId, problem: Problem, context: &mut Context) {

@@ -82,7 +82,7 @@ impl Startup {
 impl Session {
     pub(super) fn send_set_up(&mut self, context: &mut Context) {
         let state = &self.state;
-        let rank_count = |node: NodeId| state.ranks_of(node).len() as u32;
+        let rank_count = |node: NodeId| state.weight_of(node);
         let mut ranks_on_host: HashMap<&str, u32> = HashMap::new();
         for (&node, host) in &state.hosts {
             *ranks_on_host.entry(&host.name).or_default() += rank_count(node);
@@ -306,8 +306,15 @@ fn launch_step(state: &JobState, is_recovery: bool, label: &str, context: &Conte
     let resumes = matches!(context.request.start, Start::Run { resume: true, .. });
     // Nobody has had the time to edit the job's files between its failure and this launcher's next try.
     let accepted = context.request.accepted.iter().chain(is_recovery.then_some(Doubt::ForeignChanges)).collect();
-    step::Launch { job: state.job.fingerprint(), rolls_back: is_recovery || resumes, accepted, label: label.into() }
-        .into()
+    step::Launch {
+        slots: state.hosts.values().map(|host| host.slots).collect(),
+        reports_bindings: state.job.reports_bindings,
+        job: state.job.fingerprint(),
+        rolls_back: is_recovery || resumes,
+        accepted,
+        label: label.into(),
+    }
+    .into()
 }
 
 fn check_step(state: &JobState, follows_lost_host: bool, context: &Context) -> Step {

@@ -113,7 +113,7 @@ impl Program {
                 );
                 self.barrier = Barrier::Passed;
             }
-            Down::Signal(_) | Down::OutputAck(_) | Down::Hub(_) => {}
+            Down::Signal(_) | Down::OutputAck(_) | Down::Hub(_) | Down::Relay { .. } => {}
         }
         Vec::new()
     }

@@ -13,10 +13,13 @@ use crate::{
     link::Link,
     pmi, pmix,
     rank::{ProcessState, RankProcess},
+    spawns::Spawns,
+    steps::StepServer,
     sys,
 };
 use ckpt_abi::{
     call::{Answer, PMIX_VARIABLE, SIGTERM_STAND_IN},
+    frame,
     message::{Down, Exit, FromRoot, Launch, Mpi, MpiStage, OUTPUT_WINDOW, Rank, Stream, ToRoot, Up},
 };
 use nix::{
@@ -45,6 +48,9 @@ pub struct JobRoot {
     /// This signalfd is readable when a child has ended.
     child_exits: SignalFd,
     calls: CallServer,
+    /// A step root has none, as its ranks' steps go to the node's own job root.
+    steps: Option<StepServer>,
+    spawns: Spawns,
     ranks: Vec<RankProcess>,
     pmi: pmi::Server,
     /// The PMIx server is started for the first rank that uses Open MPI.
@@ -58,16 +64,23 @@ pub struct JobRoot {
 }
 
 impl JobRoot {
-    pub fn new(launch: Launch, link: Link, child_exits: SignalFd) -> io::Result<Self> {
+    pub fn new(mut launch: Launch, link: Link, child_exits: SignalFd) -> io::Result<Self> {
+        // Nodes that are there only for later worlds come last, and this world's ranks are not told of them.
+        if !launch.world.nodes[launch.node as usize].ranks.is_empty() {
+            launch.world.nodes.retain(|node| !node.ranks.is_empty());
+        }
         // The directory in which the job root was started may not exist on the host where it is restarted.
         std::env::set_current_dir(&launch.scratch)?;
         let calls = CallServer::listen(Path::new(&launch.scratch))?;
+        let steps = (!crate::is_step_root()).then(|| StepServer::listen(launch.node, Path::new(&launch.scratch)));
         let pmi = pmi::Server::new(&launch.world);
         Ok(Self {
             launch,
             link,
             child_exits,
             calls,
+            steps: steps.transpose()?,
+            spawns: Spawns::default(),
             ranks: Vec::new(),
             pmi,
             pmix: None,
@@ -83,8 +96,8 @@ impl JobRoot {
             self.link.send_to_launcher(Up::Fatal(error.to_string()));
         }
         let outcome = self.serve();
-        // Without a sandbox, the files that ranks have left in `/dev/shm` are the host's, and libpmix must remove them.
-        if !self.launch.sandboxed {
+        // Where `/dev/shm` outlasts the ranks, libpmix must remove the files that they have left in it.
+        if !self.launch.sandboxed || crate::is_step_root() {
             descendants::kill_all();
             if let Some(pmix) = self.pmix {
                 pmix.stop();
@@ -102,6 +115,9 @@ impl JobRoot {
             // Reaping comes first, so that all of a dead rank's requests are read before its exit is reported.
             self.reap()?;
             self.serve_pmi_and_pmix();
+            if let Some(steps) = &mut self.steps {
+                steps.serve(&mut self.link);
+            }
             self.carry_streams();
             self.report_exits();
             for process in &mut self.ranks {
@@ -144,6 +160,7 @@ impl JobRoot {
     /// Blocks until there may be something to do.
     fn wait(&self) -> io::Result<()> {
         let mut entries: Vec<_> = self.link.poll_fds().chain(self.calls.poll_fds()).collect();
+        entries.extend(self.steps.iter().flat_map(StepServer::poll_fds).chain(self.spawns.poll_fds()));
         entries.push(PollFd::new(self.child_exits.as_fd(), PollFlags::POLLIN));
         entries.extend(self.pmix.as_ref().map(pmix::Server::poll_fd));
         let mut needs_tick = self.pmix.as_ref().is_some_and(pmix::Server::needs_tick);
@@ -165,12 +182,12 @@ impl JobRoot {
             // A round that fails resumes every node, even one that has not paused.
             ToRoot::Resume { .. } => {}
             ToRoot::Launch(_) => return Err(io::Error::other("was told to launch twice")),
-            ToRoot::Job(message) => self.handle_launcher_message(message),
+            ToRoot::Job(message) => self.handle_launcher_message(message)?,
         }
         Ok(())
     }
 
-    fn handle_launcher_message(&mut self, message: Down) {
+    fn handle_launcher_message(&mut self, message: Down) -> io::Result<()> {
         match message {
             Down::Signal(signal) => self.signal_ranks(signal),
             Down::Stdin(bytes) => {
@@ -187,7 +204,13 @@ impl JobRoot {
             Down::CheckpointOver { complete: true } => self.calls.finish_checkpoint(&Answer::Done),
             Down::CheckpointOver { complete: false } => self.calls.finish_checkpoint(&Answer::Failed),
             Down::Hub(reply) => self.handle_hub_reply(reply),
+            Down::Relay { from, packet } => {
+                if let Some(steps) = &mut self.steps {
+                    steps.deliver(from, frame::from_bytes(&packet)?, &mut self.link);
+                }
+            }
         }
+        Ok(())
     }
 
     /// Sends a signal to the process group of every running rank.
@@ -197,6 +220,7 @@ impl JobRoot {
         for process in self.running_ranks() {
             sys::kill(-process.pid, signal);
         }
+        self.spawns.signal(signal);
     }
 
     /// Keeps the link empty until the proxy says to resume. Every image holds the job root inside this function.
@@ -252,6 +276,7 @@ impl JobRoot {
                         forward_output(&mut self.link, process.rank, *stream, output.read(now));
                 }
             }
+            process.outputs.retain(|(_, output)| output.is_open());
         }
     }
 
@@ -271,6 +296,10 @@ impl JobRoot {
             if let Some(process) = running.find(|process| process.pid == pid) {
                 process.state = ProcessState::Reaped(exit, Instant::now());
             }
+            self.spawns.note_exit(pid, exit);
+            if let Some(steps) = &mut self.steps {
+                steps.note_exit(pid);
+            }
         }
         Ok(())
     }
@@ -278,7 +307,7 @@ impl JobRoot {
     /// Tells the launcher of each reaped rank, after the last of its output.
     fn report_exits(&mut self) {
         for index in 0..self.ranks.len() {
-            let RankProcess { rank, state, stage, ran_mpi, ref outputs, .. } = self.ranks[index];
+            let RankProcess { rank, state, stage, ran_mpi, spawned_failure, ref outputs, .. } = self.ranks[index];
             let ProcessState::Reaped(exit, when) = state else {
                 continue;
             };
@@ -286,6 +315,11 @@ impl JobRoot {
             if succeeded && when.elapsed() < OUTPUT_GRACE && outputs.iter().any(|(_, output)| output.is_open()) {
                 continue;
             }
+            let ended_well = succeeded || (matches!(exit, Exit::Code(_)) && stage == MpiStage::Finalized);
+            if ended_well && self.spawns.has_child_of(rank) {
+                continue;
+            }
+            let exit = spawned_failure.filter(|_| succeeded).unwrap_or(exit);
             self.drain_output(rank);
             self.ranks[index].state = ProcessState::Reported;
             if ran_mpi && succeeded && stage == MpiStage::NotStarted && self.launch.world.size() > 1 {

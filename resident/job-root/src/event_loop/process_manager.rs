@@ -5,7 +5,7 @@ use super::JobRoot;
 use crate::{action::Action, pmi, pmix, rank::ProcessState};
 use ckpt_abi::{
     call::{Answer, Call},
-    message::{HubReply, HubRequest, Launch, Mpi, MpiStage, Rank, Stream, Up},
+    message::{Exit, HubReply, HubRequest, Launch, Mpi, MpiStage, Rank, Stream, Up},
 };
 use std::ffi::OsString;
 
@@ -16,15 +16,16 @@ impl JobRoot {
             HubReply::BarrierOver { puts } => actions = self.pmi.barrier_over(puts),
             HubReply::FenceOver { ticket, data, serial } => {
                 if let Some(pmix) = &mut self.pmix {
-                    pmix.answer(ticket, Some(data.into_vec()), serial);
+                    actions.extend(pmix.answer(ticket, Some(data.into_vec()), serial));
                 }
             }
             // Each server ignores a ticket that is the other's.
             HubReply::Answer { ticket, value } => {
                 let value = value.map(|value| value.into_vec());
                 actions.extend(self.pmi.answer(ticket, value.as_deref()));
+                self.spawns.answer(ticket, value.as_deref());
                 if let Some(pmix) = &mut self.pmix {
-                    pmix.answer(ticket, value, 0);
+                    actions.extend(pmix.answer(ticket, value, 0));
                 }
             }
             HubReply::Supply(rank) => self.modex_requests.push(rank),
@@ -84,6 +85,7 @@ impl JobRoot {
             actions.extend(self.modex_requests.drain(..).filter_map(|rank| pmix.request_modex(rank)));
             actions.extend(pmix.serve());
         }
+        actions.extend(self.spawns.serve());
         for action in actions {
             self.carry_out(action);
         }
@@ -112,10 +114,35 @@ impl JobRoot {
             Action::Print(rank, text) => {
                 self.unacknowledged_output += super::forward_output(&mut self.link, rank, Stream::Stderr, text)
             }
-            Action::RefusedSpawn(rank) => self.link.send_to_launcher(Up::Notice(format!(
-                "rank {rank} called MPI_Comm_spawn, which ckpt does not support, and was given an error. \
-                 Start all the programs at once instead, joined by ':'"
-            ))),
+            Action::Spawn(request) => {
+                let rank = request.rank;
+                match (self.spawns.start(&self.launch, request), self.process(rank)) {
+                    (Ok(outputs), Some(process)) => process.outputs.extend(outputs),
+                    (Ok(_), None) => {}
+                    (Err(error), _) => self.carry_out(Action::Fatal(format!("cannot spawn for rank {rank}: {error}"))),
+                }
+            }
+            Action::Spawned(ticket, world) => {
+                let reply = self.pmi.answer_spawn(ticket, world.is_some());
+                let failure = self.pmix.as_mut().and_then(|pmix| pmix.answer_spawn(ticket, world.as_deref()));
+                for action in reply.into_iter().chain(failure) {
+                    self.carry_out(action);
+                }
+            }
+            Action::SpawnEnded { exit: Exit::Code(0), .. } => {}
+            Action::SpawnEnded { parent, exit, has_finished: true } => {
+                if let Some(process) = self.process(parent) {
+                    process.spawned_failure.get_or_insert(exit);
+                }
+            }
+            Action::SpawnEnded { parent, exit, has_finished: false } => {
+                self.drain_output(parent);
+                let status = match exit {
+                    Exit::Code(code) => code as u8,
+                    Exit::Signal(signal) => 128 | signal as u8,
+                };
+                self.link.send_to_launcher(Up::SpawnFailed { rank: parent, status });
+            }
             Action::Fatal(cause) => self.link.send_to_launcher(Up::Fatal(cause)),
         }
     }

@@ -1,15 +1,20 @@
 //! A PMI-1.1 server for one node, as MPICH 3 to 5 speak it. It does no I/O.
 //!
 //! Feed it ranks' lines and the hub's replies, and carry out the [`Action`]s that it returns.
-//! It refuses `spawn`, and PMI-2. Each node keeps a whole copy of the key-value store.
+//! It refuses PMI-2. Each node keeps a whole copy of the key-value store.
 
+mod spawn;
 #[cfg(test)]
 mod tests;
 pub mod wire;
 
-use crate::action::Action;
-use ckpt_abi::message::{HubRequest, Mpi, MpiStage, Rank, Ticket, World};
+use crate::action::{Action, SpawnRequest};
+use ckpt_abi::{
+    message::{HubRequest, Mpi, MpiStage, Rank, Ticket, World},
+    step::PREPUT_VARIABLE,
+};
 use serde_bytes::ByteBuf;
+use spawn::PartialSpawn;
 use std::collections::{BTreeMap, BTreeSet};
 use wire::{KEY_BYTES, KVS_NAME_BYTES, LONGEST_LINE, VALUE_BYTES};
 
@@ -33,14 +38,7 @@ pub struct Server {
     /// under way at a time, so its number serves as the ticket.
     name_requests: BTreeMap<Rank, &'static str>,
     /// The ranks that are in the middle of a spawn request, which takes many lines.
-    spawning: BTreeMap<Rank, SpawnParts>,
-}
-
-/// The values of `totspawns` and `spawnssofar` in a spawn request, which are equal in its last part.
-#[derive(Default)]
-struct SpawnParts {
-    total: Vec<u8>,
-    so_far: Vec<u8>,
+    spawning: BTreeMap<Rank, PartialSpawn>,
 }
 
 impl Server {
@@ -49,6 +47,9 @@ impl Server {
         if let Some(mapping) = wire::process_mapping(&world.node_of_each_rank()) {
             store.insert(b"PMI_process_mapping".to_vec(), mapping.into_bytes());
         }
+        let preput = world.programs.first().and_then(|program| program.variable(PREPUT_VARIABLE)?.to_str());
+        let pairs = preput.unwrap_or_default().lines().filter_map(|line| line.split_once('='));
+        store.extend(pairs.map(|(key, value)| (key.into(), value.into())));
         let sections = world.programs.iter().enumerate();
         Self {
             kvs_name: format!("kvs_{}", world.id),
@@ -93,6 +94,12 @@ impl Server {
         Some(Action::Reply(rank, [b"cmd=", command.as_bytes(), b" ", &outcome].concat()))
     }
 
+    /// Makes the reply to a request to spawn. It returns `None` if the ticket is not this server's.
+    pub fn answer_spawn(&self, ticket: Ticket, has_started: bool) -> Option<Action> {
+        let outcome = if has_started { "rc=0" } else { "rc=-1 msg=cannot_start_the_ranks" };
+        Some(Action::Reply(Rank::try_from(ticket).ok()?, format!("cmd=spawn_result {outcome}").into_bytes()))
+    }
+
     /// Adds a rank to the list of dead ones, which MPICH wants in order of death and with no ranges.
     pub fn note_death(&mut self, rank: Rank) {
         let dead = self.store.entry(DEAD_KEY.to_vec()).or_default();
@@ -106,7 +113,9 @@ impl Server {
             return Err(format!("is over the limit of {LONGEST_LINE} bytes"));
         }
         if self.spawning.contains_key(&rank) || line.starts_with(b"mcmd=spawn") {
-            return Ok(self.refuse_spawn(rank, line));
+            let Some(programs) = self.spawning.entry(rank).or_default().add_line(line)? else { return Ok(Vec::new()) };
+            self.spawning.remove(&rank);
+            return Ok(vec![Action::Spawn(SpawnRequest { rank, ticket: rank.into(), programs })]);
         }
         let field = |name| wire::field(line, name).ok_or_else(|| format!("has no {name}"));
         let reply = |text: &str| Action::Reply(rank, format!("cmd={text}").into_bytes());
@@ -185,22 +194,5 @@ impl Server {
     fn ask_name_service(&mut self, rank: Rank, reply: &'static str, request: HubRequest) -> Action {
         self.name_requests.insert(rank, reply);
         Action::Hub(request)
-    }
-
-    /// Takes one line of a spawn request, and refuses the request after its last line.
-    ///
-    /// `MPI_Comm_spawn_multiple` sends a part for each program, and reads one reply after the last part.
-    fn refuse_spawn(&mut self, rank: Rank, line: &[u8]) -> Vec<Action> {
-        let parts = self.spawning.entry(rank).or_default();
-        if let Some(total) = line.strip_prefix(b"totspawns=") {
-            parts.total = total.to_vec();
-        } else if let Some(so_far) = line.strip_prefix(b"spawnssofar=") {
-            parts.so_far = so_far.to_vec();
-        } else if line == b"endcmd" && parts.so_far == parts.total {
-            self.spawning.remove(&rank);
-            let refusal = b"cmd=spawn_result rc=-1 msg=spawn_is_not_supported".to_vec();
-            return vec![Action::RefusedSpawn(rank), Action::Reply(rank, refusal)];
-        }
-        Vec::new()
     }
 }

@@ -58,11 +58,15 @@ fn the_dead_are_listed_in_order_of_death() {
 }
 
 #[test]
-fn a_spawn_of_two_programs_is_refused_once() {
+fn a_spawn_of_two_programs_is_one_request() {
     let mut server = server();
-    let lines = ["mcmd=spawn", "totspawns=2", "spawnssofar=1", "endcmd", "mcmd=spawn", "spawnssofar=2", "endcmd"];
-    let actions: Vec<_> = lines.iter().flat_map(|line| server.handle_line(1, line.as_bytes())).collect();
-    assert_eq!(actions, [Action::RefusedSpawn(1), reply(1, "cmd=spawn_result rc=-1 msg=spawn_is_not_supported")]);
+    let request = "mcmd=spawn\nnprocs=2\nexecname=a\ntotspawns=2\nspawnssofar=1\narg1=x = y\nargcnt=1\nendcmd\n\
+                   mcmd=spawn\nnprocs=1\nexecname=b\ntotspawns=2\nspawnssofar=2\ninfo_key_0=host\ninfo_val_0=far\nendcmd";
+    let actions: Vec<_> = request.lines().flat_map(|line| server.handle_line(1, line.as_bytes())).collect();
+    let [Action::Spawn(SpawnRequest { rank: 1, ticket, programs })] = &actions[..] else { panic!("{actions:?}") };
+    assert_eq!((&programs[0].program.argv, programs[0].program.ranks), (&vec!["a".into(), "x = y".into()], 2));
+    assert_eq!((&programs[1].program.argv, programs[1].hosts.as_deref()), (&vec!["b".into()], Some("far")));
+    assert_eq!(server.answer_spawn(*ticket, true), Some(reply(1, "cmd=spawn_result rc=0")));
 }
 
 #[test]

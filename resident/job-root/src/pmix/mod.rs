@@ -5,23 +5,25 @@
 
 #[allow(unsafe_code)]
 mod ffi;
+mod other_worlds;
 mod pending;
 mod start;
 
-use crate::action::Action;
+use crate::action::{Action, SpawnRequest};
 use ckpt_abi::message::{HubRequest, Launch, Mpi, Rank, Ticket, World};
 use ffi::{
     Completion, Info, Library, Proc, Value,
-    bindings::{PMIX_ERR_PROC_TERM_WO_SYNC, PMIX_EVENT_AFFECTED_PROC},
-    upcalls::{self, Upcall},
+    bindings::{PMIX_ERR_NOT_FOUND, PMIX_ERR_PROC_TERM_WO_SYNC, PMIX_EVENT_AFFECTED_PROC},
+    upcalls::{self, Collective, Request, Upcall},
 };
 use nix::{
     poll::{PollFd, PollFlags},
     sys::eventfd::EventFd,
 };
+use other_worlds::{Exchange, OtherWorlds};
 use pending::{Finished, PendingRequests};
 use std::{
-    collections::HashSet,
+    collections::{BTreeMap, HashSet},
     ffi::{OsStr, OsString},
     os::{fd::AsFd, unix::ffi::OsStrExt},
     time::Instant,
@@ -59,7 +61,22 @@ pub struct Server {
     wakeup: &'static EventFd,
     namespace: String,
     rank_settings: Vec<(&'static str, &'static str)>,
-    pending: PendingRequests<Completion>,
+    /// This world, without its programs' words and variables.
+    layout: World,
+    local_ranks: Vec<Rank>,
+    pending: PendingRequests<Waiter>,
+    spawning: BTreeMap<Ticket, Completion>,
+    others: OtherWorlds,
+}
+
+/// Who gets the hub's answer to a request.
+enum Waiter {
+    Libpmix(Completion),
+    Nobody,
+    /// The answer is what this world has gathered for a collective among worlds.
+    OwnShare(Exchange),
+    /// The answer is what another world has.
+    OtherShare(Exchange),
 }
 
 impl Server {
@@ -74,7 +91,11 @@ impl Server {
             wakeup,
             namespace: start::namespace(&launch.world),
             rank_settings: rank_settings(&launch.world),
+            layout: other_worlds::layout(&launch.world),
+            local_ranks: launch.world.nodes[launch.node as usize].ranks.clone(),
             pending: PendingRequests::new(launch.world.size()),
+            spawning: BTreeMap::new(),
+            others: OtherWorlds::default(),
         })
     }
 
@@ -103,30 +124,76 @@ impl Server {
 
     /// Handles what libpmix has asked for since the last call, and repeats the lookups that are due.
     pub fn serve(&mut self) -> Vec<Action> {
-        let mut actions: Vec<_> = upcalls::take_all().into_iter().map(|upcall| self.handle_upcall(upcall)).collect();
+        let mut actions: Vec<_> =
+            upcalls::take_all().into_iter().flat_map(|upcall| self.handle_upcall(upcall)).collect();
         actions.extend(self.pending.due_lookups(Instant::now()).into_iter().map(Action::Hub));
         actions
     }
 
-    fn handle_upcall(&mut self, upcall: Upcall) -> Action {
-        match upcall {
+    fn handle_upcall(&mut self, upcall: Upcall) -> Vec<Action> {
+        vec![match upcall {
             Upcall::Stage(rank, stage) => Action::Stage(rank, stage, Mpi::OpenMpi),
             Upcall::Abort(rank, code) => Action::Abort(rank, code),
-            Upcall::Spawn(rank) => Action::RefusedSpawn(rank),
+            Upcall::Spawn(rank, programs, completion) => {
+                let ticket = self.pending.new_ticket();
+                self.spawning.insert(ticket, completion);
+                Action::Spawn(SpawnRequest { rank, ticket, programs })
+            }
             Upcall::Log(rank, text, completion) => {
                 completion.complete(&self.namespace, ffi::SUCCESS, Vec::new(), 0);
                 Action::Print(rank, text)
             }
-            Upcall::Modex(rank, data) => Action::Hub(HubRequest::Supplied { rank, data: data.map(Into::into) }),
-            Upcall::Request(request, completion) => Action::Hub(self.pending.add(request, completion)),
+            Upcall::Modex(rank, data) => {
+                let publish = data.as_ref().and_then(|data| self.publish_modex(rank, data));
+                let supplied = Action::Hub(HubRequest::Supplied { rank, data: data.map(Into::into) });
+                return [supplied].into_iter().chain(publish).collect();
+            }
+            Upcall::Collective(collective, completion) => self.enter_collective(collective, completion),
+            Upcall::DirectModex(namespace, rank, completion) if namespace != self.namespace => {
+                return Vec::from_iter(self.look_up_modex(&namespace, rank, completion));
+            }
+            Upcall::DirectModex(_, rank, completion) => {
+                self.ask_hub(Request::DirectModex(rank), Waiter::Libpmix(completion))
+            }
+            Upcall::Request(request, completion) => self.ask_hub(request, Waiter::Libpmix(completion)),
+        }]
+    }
+
+    fn enter_collective(&mut self, collective: Collective, completion: Completion) -> Action {
+        if collective.members.iter().any(|(namespace, _)| *namespace != self.namespace) {
+            return self.begin_exchange(collective, completion);
         }
+        let Collective { label, members, data } = collective;
+        let members = members.into_iter().map(|(_, rank)| rank).collect();
+        self.ask_hub(Request::Collective { label, members, data }, Waiter::Libpmix(completion))
+    }
+
+    fn ask_hub(&mut self, request: Request, waiter: Waiter) -> Action {
+        Action::Hub(self.pending.add(request, waiter))
     }
 
     /// Takes the hub's answer, where `None` is a refusal. `serial` is the hub's number for a collective.
-    pub fn answer(&mut self, ticket: Ticket, value: Option<Vec<u8>>, serial: u64) {
-        if let Some(Finished { completion, status, data }) = self.pending.answer(ticket, value, Instant::now()) {
-            completion.complete(&self.namespace, status, data, serial);
+    pub fn answer(&mut self, ticket: Ticket, value: Option<Vec<u8>>, serial: u64) -> Vec<Action> {
+        let Some(Finished { completion: waiter, status, data }) = self.pending.answer(ticket, value, Instant::now())
+        else {
+            return Vec::new();
+        };
+        match waiter {
+            Waiter::Libpmix(completion) => completion.complete(&self.namespace, status, data, serial),
+            Waiter::Nobody => {}
+            Waiter::OwnShare(exchange) => return self.on_own_share(exchange, data),
+            Waiter::OtherShare(exchange) => return Vec::from_iter(self.on_other_share(exchange, &data)),
         }
+        Vec::new()
+    }
+
+    /// Completes a request to spawn, if the ticket is this server's. It returns an action only if that fails.
+    pub fn answer_spawn(&mut self, ticket: Ticket, world: Option<&World>) -> Option<Action> {
+        let completion = self.spawning.remove(&ticket)?;
+        let failure = world.and_then(|world| self.register_world(world));
+        let status = if world.is_some() { ffi::SUCCESS } else { PMIX_ERR_NOT_FOUND };
+        completion.complete(&world.map(start::namespace).unwrap_or_default(), status, Vec::new(), 0);
+        failure
     }
 
     /// Asks libpmix for a rank's data, which another node wants.

@@ -54,8 +54,7 @@ impl<C> PendingRequests<C> {
 
     /// Keeps `completion` under a new ticket, and returns what to ask the hub.
     pub fn add(&mut self, request: Request, completion: C) -> HubRequest {
-        let ticket = self.next_ticket;
-        self.next_ticket += 1;
+        let ticket = self.new_ticket();
         let mut pending = Pending { completion, refusal: PMIX_ERR_NOT_FOUND, lookup: None };
         let hub_request = match request {
             Request::Collective { label, members, data } => {
@@ -78,6 +77,11 @@ impl<C> PendingRequests<C> {
         };
         self.requests.insert(ticket, pending);
         hub_request
+    }
+
+    pub fn new_ticket(&mut self) -> Ticket {
+        self.next_ticket += 1;
+        self.next_ticket - 1
     }
 
     /// Lists a collective's members as the hub wants them: in ascending order, or none to mean all.

@@ -63,21 +63,37 @@ pub fn init_server(library: &Library, launch: &Launch) -> Result<(), String> {
         Info::new(PMIX_HOSTNAME_KEEP_FQDN, Value::flag(true)),
     ])?;
 
-    register_job(library, launch, &names, &folder)?;
+    // Open MPI keeps its session folders in these two, so TMPDIR can stay the user's.
+    let job_folder = c_path(&folder.join("job"));
+    let folders = vec![
+        Info::new(PMIX_TMPDIR, Value::text(&tmpdir)),
+        Info::new(PMIX_NSDIR, Value::text(&job_folder)),
+        Info::new(PMIX_TDIR_RMCLEAN, Value::flag(true)),
+    ];
+    let local_ranks = launch.world.nodes[launch.node as usize].ranks.len();
+    register_job(library, &launch.world, &names, local_ranks, folders)?;
     for &rank in &launch.world.nodes[launch.node as usize].ranks {
         library.register_client(&Proc::new(&namespace, rank))?;
     }
     Ok(())
 }
 
-fn register_job(library: &Library, launch: &Launch, node_names: &[String], folder: &Path) -> Result<(), String> {
-    let world = &launch.world;
+/// Another world's ranks have servers of their own, even on this node, so its nodes get names of their own.
+pub fn register_other_world(library: &Library, world: &World) -> Result<(), String> {
+    let names: Vec<_> = node_names(world).iter().map(|name| format!("w{}-{name}", world.id)).collect();
+    register_job(library, world, &names, 0, Vec::new())
+}
+
+fn register_job(
+    library: &Library,
+    world: &World,
+    node_names: &[String],
+    local_ranks: usize,
+    further: Vec<Info>,
+) -> Result<(), String> {
     let node_map = c_string(node_names.join(","));
     let rank_lists = world.nodes.iter().map(|node| node.ranks.iter().map(u32::to_string).collect::<Vec<_>>().join(","));
     let rank_map = c_string(rank_lists.collect::<Vec<_>>().join(";"));
-    // Open MPI keeps its session folders in these two, so TMPDIR can stay the user's.
-    let top_folder = c_path(folder);
-    let job_folder = c_path(&folder.join("job"));
     let universe = world.universe_size.unwrap_or(world.size());
     let hosts: Vec<_> = node_names.iter().map(c_string).collect();
     let rank_infos = describe_ranks(world, &hosts);
@@ -90,13 +106,9 @@ fn register_job(library: &Library, launch: &Launch, node_names: &[String], folde
         Info::new(PMIX_JOB_NUM_APPS, Value::u32(world.programs.len() as u32)),
         Info::new(PMIX_NODE_MAP, Value::text(&node_map)),
         Info::new(PMIX_PROC_MAP, Value::text(&rank_map)),
-        Info::new(PMIX_TMPDIR, Value::text(&top_folder)),
-        Info::new(PMIX_NSDIR, Value::text(&job_folder)),
-        Info::new(PMIX_TDIR_RMCLEAN, Value::flag(true)),
     ];
+    job.extend(further);
     job.extend(rank_arrays.iter().map(|array| Info::new(PMIX_PROC_INFO_ARRAY, Value::array(array))));
-
-    let local_ranks = world.nodes[launch.node as usize].ranks.len();
     library.register_namespace(&namespace(world), local_ranks, &job)
 }
 

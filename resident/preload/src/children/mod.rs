@@ -1,10 +1,12 @@
 //! Keeps this library in the programs that the job starts, whatever environment they are given.
 
 mod environment;
+mod launchers;
 mod static_program;
 
 use crate::files::{CStrPtr, with_actions_announced};
 use environment::{Strings, environ, restore_in_own_environment, with_library};
+use launchers::program_for;
 use libc::{AT_FDCWD, FILE, c_int, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 use static_program::announce_if_static;
 use std::arch::naked_asm;
@@ -14,6 +16,8 @@ type SpawnAttributes = *const posix_spawnattr_t;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn execve(path: CStrPtr, arguments: Strings, variables: Strings) -> c_int {
+    // SAFETY: this is the caller's own argument.
+    let path = unsafe { program_for(path) };
     announce_if_static(AT_FDCWD, path);
     let real = next!(execve: fn(CStrPtr, Strings, Strings) -> c_int);
     // SAFETY: these are the caller's own arguments, and an environment that is made from them.
@@ -22,6 +26,8 @@ unsafe extern "C" fn execve(path: CStrPtr, arguments: Strings, variables: String
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn execvpe(name: CStrPtr, arguments: Strings, variables: Strings) -> c_int {
+    // SAFETY: this is the caller's own argument.
+    let name = unsafe { program_for(name) };
     announce_if_static(AT_FDCWD, name);
     let real = next!(execvpe: fn(CStrPtr, Strings, Strings) -> c_int);
     // SAFETY: as above.
@@ -103,6 +109,8 @@ macro_rules! define_spawn {
             arguments: Strings,
             variables: Strings,
         ) -> c_int {
+            // SAFETY: this is the caller's own argument.
+            let path = unsafe { program_for(path) };
             announce_if_static(AT_FDCWD, path);
             let real = next!($name: fn(*mut pid_t, CStrPtr, FileActions, SpawnAttributes, Strings, Strings) -> c_int);
             // SAFETY: these are the caller's own arguments, and an environment that is made from them.

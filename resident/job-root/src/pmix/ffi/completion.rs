@@ -21,6 +21,8 @@ pub(super) enum Callback {
     Lookup(pmix_lookup_cbfunc_t, Vec<u8>),
     /// If a group is being constructed, it is given these members, in their own order, and their data.
     Group(pmix_info_cbfunc_t, Option<Vec<Proc>>),
+    /// It is given the namespace of the new world.
+    Spawn(pmix_spawn_cbfunc_t),
 }
 
 // SAFETY: libpmix lets any thread call a completion callback.
@@ -53,9 +55,15 @@ impl Completion {
                 // SAFETY: the context is used once, and the results live until libpmix releases them.
                 unsafe { callback(status, infos, count, context, Some(release::<Vec<Info>>), lend(results)) };
             }
+            Callback::Spawn(Some(callback)) => {
+                let mut world = Proc::new(namespace, 0);
+                // SAFETY: the context is used once, and libpmix copies the name before it returns.
+                unsafe { callback(status, world.0.nspace.as_mut_ptr(), context) };
+            }
             // libpmix passes no callback if it does not want to know.
             Callback::Operation(None)
             | Callback::Modex(None)
+            | Callback::Spawn(None)
             | Callback::Lookup(None, _)
             | Callback::Group(None, _) => {}
         }

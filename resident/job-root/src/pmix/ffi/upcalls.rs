@@ -9,11 +9,15 @@ use super::{
     completion::Callback,
     values::{copy_strings, slice},
 };
-use ckpt_abi::message::{MpiStage, Rank};
+use ckpt_abi::{
+    message::{MpiStage, Program, Rank},
+    step::SpawnedProgram,
+};
 use libc::{c_char, c_int, c_void};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use std::{
-    ffi::CStr,
+    ffi::{CStr, OsStr, OsString},
+    os::unix::ffi::{OsStrExt, OsStringExt},
     sync::{Mutex, OnceLock, PoisonError},
     time::Duration,
 };
@@ -27,14 +31,26 @@ pub enum Upcall {
     Stage(Rank, MpiStage),
     /// The rank called `MPI_Abort` with this code.
     Abort(Rank, i32),
-    /// The rank called `MPI_Comm_spawn`, and has been given an error.
-    Spawn(Rank),
+    /// The rank called `MPI_Comm_spawn`.
+    Spawn(Rank, Vec<SpawnedProgram>, Completion),
+    /// Those of the members that run on this node have all entered a collective.
+    Collective(Collective, Completion),
+    /// A rank here wants the data that this rank of this namespace has committed on another node.
+    DirectModex(String, Rank, Completion),
     /// The rank has a message for the user, which Open MPI 5 does not write itself.
     Log(Rank, Vec<u8>, Completion),
     /// This is the answer to `Library::request_modex`: the rank's data, or `None` after a failure.
     Modex(Rank, Option<Vec<u8>>),
     /// libpmix waits for something that only the hub can answer.
     Request(Request, Completion),
+}
+
+pub struct Collective {
+    pub label: Vec<u8>,
+    /// Each member's namespace and rank.
+    pub members: Vec<(String, Rank)>,
+    /// This node's share.
+    pub data: Vec<u8>,
 }
 
 /// A request of libpmix's that involves other nodes.
@@ -160,16 +176,44 @@ unsafe extern "C" fn abort(
 
 unsafe extern "C" fn spawn(
     client: *const pmix_proc_t,
-    _options: *const pmix_info_t,
-    _option_count: usize,
-    _programs: *const pmix_app_t,
-    _program_count: usize,
-    _callback: pmix_spawn_cbfunc_t,
-    _context: *mut c_void,
+    options: *const pmix_info_t,
+    option_count: usize,
+    programs: *const pmix_app_t,
+    program_count: usize,
+    callback: pmix_spawn_cbfunc_t,
+    context: *mut c_void,
 ) -> Status {
     // SAFETY: see the top of the file.
-    enqueue(Upcall::Spawn(unsafe { (*client).rank }));
-    PMIX_ERR_NOT_SUPPORTED
+    let options = unsafe { slice(options.cast::<Info>(), option_count) };
+    // SAFETY: see the top of the file.
+    let programs = unsafe { slice(programs, program_count).iter().map(|app| copy_program(app, options)).collect() };
+    // SAFETY: see the top of the file.
+    let rank = unsafe { (*client).rank };
+    enqueue(Upcall::Spawn(rank, programs, Completion { callback: Callback::Spawn(callback), context }))
+}
+
+/// # Safety
+/// The pointers in `app` are valid or null.
+unsafe fn copy_program(app: &pmix_app_t, job_options: &[Info]) -> SpawnedProgram {
+    // SAFETY: the caller promises it.
+    let (argv, variables, options) =
+        unsafe { (copy_strings(app.argv), copy_strings(app.env), slice(app.info.cast::<Info>(), app.ninfo)) };
+    // SAFETY: the caller promises it.
+    let folder = (!app.cwd.is_null()).then(|| unsafe { CStr::from_ptr(app.cwd) });
+    let option = |key| Info::find(options, key).or(Info::find(job_options, key)).and_then(|value| value.as_text());
+    let assignment = |variable: &Vec<u8>| {
+        let mut parts = variable.splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+        Some((parts.next()?.into(), parts.next()?.into()))
+    };
+    SpawnedProgram {
+        program: Program {
+            argv: argv.into_iter().map(OsString::from_vec).collect(),
+            env: variables.iter().filter_map(assignment).collect(),
+            wdir: OsStr::from_bytes(option(PMIX_WDIR).or(folder).unwrap_or_default().to_bytes()).into(),
+            ranks: app.maxprocs.try_into().unwrap_or(0),
+        },
+        hosts: option(PMIX_HOST).map(|hosts| hosts.to_string_lossy().into()),
+    }
 }
 
 /// libpmix removes the files that ranks register for clean-up only if the table has this function.
@@ -205,12 +249,9 @@ unsafe extern "C" fn log(
 }
 
 fn enqueue_collective(label: &[u8], members: &[Proc], data: &[u8], callback: Callback, context: *mut c_void) -> Status {
-    // Another namespace is another job, which this job's hub cannot reach.
-    if members.windows(2).any(|pair| pair[0].namespace() != pair[1].namespace()) {
-        return PMIX_ERR_NOT_SUPPORTED;
-    }
-    let members = members.iter().map(|member| member.0.rank).collect();
-    enqueue_request(Request::Collective { label: label.to_vec(), members, data: data.to_vec() }, callback, context)
+    let collective =
+        Collective { label: label.to_vec(), members: members.iter().map(Proc::name).collect(), data: data.to_vec() };
+    enqueue(Upcall::Collective(collective, Completion { callback, context }))
 }
 
 unsafe extern "C" fn fence(
@@ -230,7 +271,7 @@ unsafe extern "C" fn fence(
     enqueue_collective(b"", members, data, Callback::Modex(callback), context)
 }
 
-/// Within one job, both of these only make the members wait for each other.
+/// Both of these only make the members wait for each other. Any collective tells worlds of each other.
 unsafe extern "C" fn connect_or_disconnect(
     members: *const pmix_proc_t,
     member_count: usize,
@@ -275,8 +316,8 @@ unsafe extern "C" fn direct_modex(
     context: *mut c_void,
 ) -> Status {
     // SAFETY: see the top of the file.
-    let rank = unsafe { (*owner).rank };
-    enqueue_request(Request::DirectModex(rank), Callback::Modex(callback), context)
+    let (namespace, rank) = unsafe { &*owner.cast::<Proc>() }.name();
+    enqueue(Upcall::DirectModex(namespace, rank, Completion { callback: Callback::Modex(callback), context }))
 }
 
 /// Completes `PMIx_server_dmodex_request`, which was given the rank in place of a context pointer.

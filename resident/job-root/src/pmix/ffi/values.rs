@@ -18,8 +18,8 @@ impl Proc {
         Self(pmix_proc_t { nspace: c_array(namespace.as_bytes()), rank })
     }
 
-    pub(super) fn namespace(&self) -> &[u8] {
-        text_of(&self.0.nspace)
+    pub(super) fn name(&self) -> (String, u32) {
+        (String::from_utf8_lossy(text_of(&self.0.nspace)).into(), self.0.rank)
     }
 }
 
