@@ -5,6 +5,8 @@ programs=$1 server=$2 exported=$3 mounted=$4 version=$5
 export PATH="$programs/usr/sbin:$programs/sbin:$PATH"
 export LD_LIBRARY_PATH="$programs/usr/lib/x86_64-linux-gnu:$programs/lib/x86_64-linux-gnu"
 
+trap '[ $? = 0 ] || cat /run/nfs.log >&2' EXIT
+
 serve() {
     /var/tmp/modprobe nfsd
     mount -t nfsd nfsd /proc/fs/nfsd
@@ -19,14 +21,17 @@ mkdir -p /var/lib/nfs/sm /var/lib/nfs/sm.bak /var/lib/nfs/v4recovery /run/rpcbin
 touch /var/lib/nfs/etab /var/lib/nfs/rmtab
 grep -q ^_rpc: /etc/passwd || echo _rpc:x:101:65534::/run/rpcbind:/bin/false >>/etc/passwd
 /var/tmp/modprobe --all nfsv3 nfsv4
-exec 3>&2 </dev/null >/run/nfs.log 2>&1
-trap '[ $? = 0 ] || cat /run/nfs.log >&3' EXIT
-rpcbind
-rpc.statd --no-notify
-[ "$server" != "$(hostname)" ] || serve
+# The daemons must not keep the caller's output open.
+{
+    rpcbind
+    rpc.statd --no-notify
+    [ "$server" != "$(hostname)" ] || serve
+} </dev/null >/run/nfs.log 2>&1
 # Version 4 counts paths from the folder that has fsid 0.
 [ "$version" = 3 ] || exported=/
-# The server may still be booting. The caller has a deadline.
-until mount.nfs -o "vers=$version,retry=0" "$server:$exported" "$mounted"; do
+# The server may still be booting.
+for _ in $(seq 300); do
+    ! mount.nfs -o "vers=$version,retry=0" "$server:$exported" "$mounted" || exit 0
     sleep 1
 done
+exit 1

@@ -11,6 +11,7 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use ckpt_abi::message::{NodeLayout, Program, World};
+use std::collections::HashSet;
 
 /// The lines of `--rankfile`, if it is given.
 pub type RankFile = Option<Vec<(String, RankCores)>>;
@@ -49,14 +50,15 @@ pub fn place_ranks(
 }
 
 /// Gives a job that may spawn a node on each host that its first ranks leave idle.
-pub fn add_nodes_for_spawning(world: &mut World, hosts: &[Host]) {
-    let mut idle = crate::hosts::union(hosts.to_vec());
-    let used: std::collections::HashSet<_> = world.nodes.iter().map(|node| node.host.clone()).collect();
-    idle.retain(|host| !used.contains(&host.name));
+pub fn prepare_for_spawning(world: &mut World, hosts: &[Host]) {
     let has_room = world.universe_size.is_some_and(|size| size > world.size());
-    if !idle.is_empty() && (has_room || world.programs.iter().any(mpi::may_spawn)) {
-        world.nodes.extend(idle.into_iter().map(|host| NodeLayout { host: host.name, ranks: Vec::new() }));
+    if !has_room && !world.programs.iter().any(mpi::may_spawn) {
+        return;
     }
+    world.programs.iter_mut().for_each(mpi::reach_worlds_on_this_host);
+    let used: HashSet<_> = world.nodes.iter().map(|node| node.host.clone()).collect();
+    let idle = crate::hosts::union(hosts.to_vec()).into_iter().filter(|host| !used.contains(&host.name));
+    world.nodes.extend(idle.map(|host| NodeLayout { host: host.name, ranks: Vec::new() }));
 }
 
 /// Combines `-bind-to` with `-map-by`, whose `PE=n` overrides what ranks are bound to.

@@ -240,7 +240,7 @@ fn world(
     let mpi = job.mpi.unwrap_or_default();
     let survive_deaths = job.disable_auto_cleanup;
     let mut world = World { programs, nodes, mpi, universe_size, stdin_rank, survive_deaths, ..World::default() };
-    layout::add_nodes_for_spawning(&mut world, hosts);
+    layout::prepare_for_spawning(&mut world, hosts);
     Ok((world, named_variables))
 }
 

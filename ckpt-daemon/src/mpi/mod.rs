@@ -10,7 +10,7 @@ use crate::job::{Job, settings::Settings};
 use anyhow::{Result, bail, ensure};
 use ckpt_abi::{
     call::PMIX_VARIABLE,
-    message::{Mpi, World},
+    message::{Mpi, Program, World},
 };
 use ckpt_lib::host;
 pub use detect::may_spawn;
@@ -59,6 +59,11 @@ pub fn prepare(job: &mut Job, settings: &Settings) -> Result<Vec<String>> {
 
     let idle_devices = if job.checkpoints && world.nodes.len() > 1 { rdma_devices() } else { Vec::new() };
     Ok(unused_rdma_notice(&idle_devices).into_iter().collect())
+}
+
+/// With its default method, Open MPI 5 finds no route to another world's rank that has the same address.
+pub fn reach_worlds_on_this_host(program: &mut Program) {
+    set_default(program, "OMPI_MCA_reachable", "weighted");
 }
 
 /// Refuses a host on which a node's `ranks` could not go on reading each other's memory.

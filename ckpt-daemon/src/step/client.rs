@@ -301,6 +301,10 @@ impl Client {
     fn begin_to_end(&mut self, status: u8) {
         if self.phase == Phase::Running {
             self.phase = Phase::Failed(status);
+            if let Some(parent) = self.parent.as_mut().filter(|_| self.starting.is_empty()) {
+                // If this fails, the parent's job root has gone, and there is nobody to tell.
+                let _ = parent.note_failed(status);
+            }
             // Ranks that were sent the user's signal may be busy saving something.
             self.deadline = Some(Instant::now() + if self.was_interrupted { LAST_OUTPUT } else { KILL_DELAY });
         }

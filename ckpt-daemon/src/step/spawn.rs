@@ -42,6 +42,10 @@ impl Parent {
         frame::write(&mut self.stream, &FromSpawnClient::Started(Box::new(world.clone())))
     }
 
+    pub fn note_failed(&mut self, status: u8) -> io::Result<()> {
+        frame::write(&mut self.stream, &FromSpawnClient::Failed(status))
+    }
+
     pub fn note_finished(&mut self) -> io::Result<()> {
         frame::write(&mut self.stream, &FromSpawnClient::Finished)
     }
@@ -101,5 +105,6 @@ fn spawned_world(parent: &World, rank: Rank, programs: Vec<SpawnedProgram>, site
             ..program
         });
     }
+    world.programs.iter_mut().for_each(crate::mpi::reach_worlds_on_this_host);
     Ok(world)
 }

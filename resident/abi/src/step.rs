@@ -83,6 +83,8 @@ pub enum FromSpawnClient {
     Started(Box<World>),
     /// Carries a request to the name service, which a spawned world shares with its parent.
     Name(HubRequest),
+    /// The world has failed with this status. Its ranks are about to be killed, which its parent's would trip over.
+    Failed(u8),
     /// The world has come to its own end, with the status that the client now exits with.
     Finished,
 }

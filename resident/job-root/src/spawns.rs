@@ -109,6 +109,10 @@ impl Spawns {
                     FromSpawnClient::Started(world) => {
                         actions.extend(client.unanswered.take().map(|ticket| Action::Spawned(ticket, Some(world))));
                     }
+                    FromSpawnClient::Failed(status) => {
+                        let exit = Exit::Code(status.into());
+                        actions.push(Action::SpawnEnded { parent: client.parent, exit, has_finished: false });
+                    }
                     FromSpawnClient::Finished => client.has_finished = true,
                     FromSpawnClient::Name(mut request) => {
                         let Some(ticket) = step::name_ticket(&mut request) else { continue };

@@ -129,7 +129,7 @@ impl JobRoot {
                     self.carry_out(action);
                 }
             }
-            Action::SpawnEnded { exit: Exit::Code(0), .. } => {}
+            Action::SpawnEnded { exit: Exit::Code(0), has_finished: true, .. } => {}
             Action::SpawnEnded { parent, exit, has_finished: true } => {
                 if let Some(process) = self.process(parent) {
                     process.spawned_failure.get_or_insert(exit);
