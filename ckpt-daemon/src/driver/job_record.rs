@@ -147,3 +147,12 @@ fn hub_reply_from_record(reply: stored::HubReply) -> HubReply {
         stored::HubReply::Died(rank) => HubReply::Died(rank),
     }
 }
+
+#[test]
+fn packets_between_job_roots_are_in_the_checkpoint_in_their_order() {
+    let relay = |to, byte| (vec![to], Down::Relay { from: 0, packet: vec![byte].into() });
+    let mut state = JobState::new(Default::default(), Default::default(), Default::default());
+    state.unsent = vec![relay(2, 7), (vec![0], Down::OutputAck(1)), relay(2, 3)];
+    let record = JobRecord::decode(&encode(state.for_checkpoint(), None)).unwrap();
+    assert_eq!(from_record(record).unsent, [relay(2, 7), relay(2, 3)]);
+}

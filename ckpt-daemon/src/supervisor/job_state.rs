@@ -86,6 +86,16 @@ impl JobState {
         }
     }
 
+    /// A copy without the messages about this launcher's own streams and signals, which a restart replaces.
+    pub fn for_checkpoint(&self) -> Self {
+        let mut state = self.clone();
+        state.unsent.retain(|(_, message)| match message {
+            Down::Hub(_) | Down::Stdin(_) | Down::Relay { .. } => true,
+            Down::Signal(_) | Down::StdinEnd | Down::OutputAck(_) | Down::CheckpointOver { .. } => false,
+        });
+        state
+    }
+
     pub fn rank_count(&self) -> usize {
         self.job.world.size() as usize
     }

@@ -20,7 +20,6 @@ use crate::{
         },
     },
 };
-use ckpt_abi::message::Down;
 use ckpt_storage::Manifest;
 use std::time::{Duration, Instant};
 
@@ -232,9 +231,7 @@ impl Session {
     }
 
     fn take_snapshot(&mut self, context: &mut Context) {
-        let mut state = self.state.clone();
-        // The other messages concern this launcher's streams and signals, which a restart replaces.
-        state.unsent.retain(|(_, message)| matches!(message, Down::Hub(_) | Down::Stdin(_)));
+        let mut state = self.state.for_checkpoint();
         state.stdin = context.stdin.position();
         let Some(open) = self.rounds.open_mut() else { return };
         open.snapshot = Some((state, context.time));
