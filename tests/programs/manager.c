@@ -5,7 +5,7 @@
  *   connect   the two halves of the job join through a port
  *   session   communicators are made from a session, with no MPI_Init
  *   window    each rank writes to the next one's memory
- *   spawn     rank 0 tries to start more ranks
+ *   spawn     rank 0 spawns a program that knows no MPI
  *   abort     the last rank aborts with code 42
  *   late      the last rank waits for the gate's step 1 before MPI_Init
  */

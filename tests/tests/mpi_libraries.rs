@@ -85,10 +85,7 @@ fn is_served_by_its_process_manager(mpi: Mpi) {
     let run = |part: &str| cluster.run(&format!("ckpt run -hosts node1,node2 -n 2 {manager} {part}"));
     assert_eq!(sorted_lines(&run("window")), ["rank 0 was written by 1", "rank 1 was written by 0"]);
     assert_eq!(sorted_lines(&run("connect")), ["rank 0: the other half sums to 1", "rank 1: the other half sums to 0"]);
-    run("spawn")
-        .assert_success()
-        .assert_stdout("spawn failed")
-        .assert_stderr("MPI_Comm_spawn, which ckpt does not support");
+    run("spawn").assert_code(1).assert_stderr("the spawned ranks have ended without calling MPI_Init");
     run("abort").assert_code(42).assert_stderr("rank 1 on node2 called MPI_Abort");
     if matches!(mpi, Mpi::Mpich5 | Mpi::OpenMpi5) {
         assert_eq!(run("session").assert_success().stdout.matches("sum 1").count(), 4);

@@ -231,7 +231,11 @@ fn array_tasks_have_prefixes_of_their_own_that_outlast_the_job_id() {
 fn mistakes_get_one_line_with_the_cause() {
     for (line, cause) in [
         ("mpiexec -hostfiel h app", "no option -hostfiel; the nearest is -hostfile"),
-        ("mpirun --output-filename o app", "no option --output-filename; the nearest is --outfile"),
+        ("mpirun --outfile-name o app", "no option --outfile-name; the nearest is --outfile"),
+        ("ckpt resume", "use `ckpt restart`"),
+        ("mpiexec -ckpoint-interval 1:30 app", "1:30:00"),
+        ("mpiexec --nodes 2 app", "the job has 1"),
+        ("srun --cpu-bind=mask_cpu:3 app", "not served"),
         ("ckpt -n 2 app", "go after `ckpt run`"),
         ("ckpt stop", "`ckpt checkpoint --stop`"),
         ("restart 2", "--ckpoint-num 2"),

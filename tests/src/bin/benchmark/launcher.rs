@@ -50,3 +50,30 @@ pub fn compare_launches(pairs: usize) -> Table {
     }
     table
 }
+
+/// Hydra runs on the first host, as it would in a batch script. The script times its step itself.
+pub fn compare_steps(pairs: usize) -> Table {
+    const STEPS: u32 = 10;
+    let cluster = Cluster::new(2);
+    let mut table = Table::default();
+    let mpi = format!("{} start-only", program("pingpong", Mpi::Mpich5));
+    let hydra = Mpi::Mpich5.tool("mpiexec");
+    for (place, hosts) in [("one host", "node1:4"), ("two hosts", "node1:2,node2:2")] {
+        for (kind, app) in [("true", "/bin/true"), ("MPI", &mpi)] {
+            let step = format!("{hydra} {TRANSPORTS} -hosts {hosts} -n 4 {app}");
+            let timed =
+                format!("TIMEFORMAT=%R; time for step in $(seq {STEPS}); do {step} >/dev/null 2>&1 || exit; done");
+            cluster.script("job.sh", &format!("#!/bin/bash\n{{ {timed}; }} 2>&1\n"));
+            let milliseconds = |line: &str| {
+                let seconds: f64 =
+                    cluster.host("node1").run(line).assert_success().stdout.trim().parse().expect("a time");
+                seconds * 1e3 / f64::from(STEPS)
+            };
+            for _ in 0..pairs {
+                let ours = milliseconds(&format!("ckpt script -hosts {hosts} job.sh"));
+                table.add(&format!("a step of 4 ranks of {kind} on {place} (ms)"), ours, milliseconds("./job.sh"));
+            }
+        }
+    }
+    table
+}

@@ -9,7 +9,7 @@ use checkpoint::Workload;
 use std::process::ExitCode;
 
 const USAGE: &str =
-    "usage: benchmark [PAIRS] [field | streaming | field10 | streaming10 | lammps | messages | launch]...";
+    "usage: benchmark [PAIRS] [field | streaming | field10 | streaming10 | lammps | messages | launch | step]...";
 
 fn main() -> ExitCode {
     // Plain CRIU cannot dump a descriptor that the job has inherited from outside its host.
@@ -22,7 +22,7 @@ fn main() -> ExitCode {
     }
     let pairs = given_pairs.unwrap_or(5);
     if names.is_empty() {
-        names = ["field", "streaming", "field10", "lammps", "messages", "launch"].map(String::from).into();
+        names = ["field", "streaming", "field10", "lammps", "messages", "launch", "step"].map(String::from).into();
     }
     for name in names {
         let field = |mib, options| checkpoint::compare(&Workload::Field { mib }, options, pairs);
@@ -34,6 +34,7 @@ fn main() -> ExitCode {
             "lammps" => checkpoint::compare(&Workload::Lammps, "", pairs),
             "messages" => launcher::compare_messages(pairs),
             "launch" => launcher::compare_launches(pairs),
+            "step" => launcher::compare_steps(pairs),
             _ => {
                 eprintln!("{USAGE}");
                 return ExitCode::FAILURE;

@@ -14,10 +14,11 @@ use std::{
     time::Duration,
 };
 
+/// The queue is shared by all the tests.
+static TURN: Mutex<()> = Mutex::new(());
+
 /// Makes one call through the table, and returns the request that it queued, or else its status.
 fn call(make: impl FnOnce(pmix_server_module_t) -> Status) -> Result<(Request, Completion), Status> {
-    // The queue is shared by all the tests.
-    static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap();
     let status = make(ServerModule::new().functions);
     match (status, upcalls::take_all().pop()) {
@@ -94,13 +95,12 @@ fn a_lookup_waits_only_if_it_asks_to() {
 }
 
 #[test]
-fn a_connection_to_another_job_is_refused() {
-    let connect = |members: [Proc; 2]| {
-        // SAFETY: the members outlive the call.
-        call(|module| unsafe { module.connect.unwrap()(members.as_ptr().cast(), 2, null(), 0, None, null_mut()) })
-            .map(|(request, _)| request)
-    };
-    let expected = Request::Collective { label: b"connect".to_vec(), members: vec![3, 1], data: Vec::new() };
-    assert_eq!(connect([Proc::new("job", 3), Proc::new("job", 1)]), Ok(expected));
-    assert_eq!(connect([Proc::new("job", 3), Proc::new("other", 1)]), Err(PMIX_ERR_NOT_SUPPORTED));
+fn a_collective_names_each_members_world() {
+    let _turn = TURN.lock().unwrap();
+    let members = [Proc::new("job", 3), Proc::new("other", 1)];
+    let connect = ServerModule::new().functions.connect.unwrap();
+    // SAFETY: the members outlive the call.
+    assert_eq!(unsafe { connect(members.as_ptr().cast(), 2, null(), 0, None, null_mut()) }, SUCCESS);
+    let Some(Upcall::Collective(collective, _)) = upcalls::take_all().pop() else { panic!("nothing was queued") };
+    assert_eq!(collective.members, [("job".into(), 3), ("other".into(), 1)]);
 }
