@@ -16,6 +16,9 @@ pub struct ContactRecord {
     /// Whether the launcher encrypts its connections, which that of release 0.1.0 does not.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_encrypted: bool,
+    /// Whether the launch has asked for no checkpoints, so that others may run in its folder.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shares_folder: bool,
 }
 
 impl Record for ContactRecord {

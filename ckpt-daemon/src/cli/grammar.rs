@@ -28,7 +28,7 @@ SIGUSR1 or SIGALRM to the launcher takes a checkpoint.";
 
 const SCRIPT_EXAMPLES: &str = r#"Examples:
   ckpt script --ckpoint-interval 1h -f hosts job.sh
-  [ -n "$CKPT_JOB" ] || exec ckpt script --resume --requeue "$0" "$@"      as a Slurm script's first command
+  [ -d "${CKPT_JOB-}" ] || exec ckpt script --resume --requeue "$0" "$@"      as a Slurm script's first command
 
 Each mpiexec, mpirun, srun or `ckpt run` in the script starts its ranks on the job's hosts, as part of the job."#;
 

@@ -49,16 +49,24 @@ pub fn place_ranks(
     Ok(place::place(&even, ranks, order))
 }
 
-/// Gives a job that may spawn a node on each host that its first ranks leave idle.
+/// Gives a job that may spawn a node on each host that its first ranks leave idle, as far as its universe reaches.
 pub fn prepare_for_spawning(world: &mut World, hosts: &[Host]) {
-    let has_room = world.universe_size.is_some_and(|size| size > world.size());
-    if !has_room && !world.programs.iter().any(mpi::may_spawn) {
+    let may_spawn = match world.universe_size {
+        Some(size) => size > world.size(),
+        None => world.programs.iter().any(mpi::may_spawn),
+    };
+    if !may_spawn || world.survive_deaths {
         return;
     }
     world.programs.iter_mut().for_each(mpi::reach_worlds_on_this_host);
     let used: HashSet<_> = world.nodes.iter().map(|node| node.host.clone()).collect();
-    let idle = crate::hosts::union(hosts.to_vec()).into_iter().filter(|host| !used.contains(&host.name));
-    world.nodes.extend(idle.map(|host| NodeLayout { host: host.name, ranks: Vec::new() }));
+    let mut wanted_slots = world.universe_size.unwrap_or(u32::MAX);
+    for host in crate::hosts::union(hosts.to_vec()) {
+        if wanted_slots > 0 && !used.contains(&host.name) {
+            world.nodes.push(NodeLayout { host: host.name, ranks: Vec::new() });
+        }
+        wanted_slots = wanted_slots.saturating_sub(host.slots);
+    }
 }
 
 /// Combines `-bind-to` with `-map-by`, whose `PE=n` overrides what ranks are bound to.

@@ -33,6 +33,10 @@ use crate::{
 };
 use anyhow::{Result, bail};
 use grammar::Action;
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::getppid,
+};
 use options::DoctorOptions;
 use parse::Parsed;
 
@@ -41,6 +45,11 @@ const TRIAL_OPTIONS: [&str; 6] = ["launcher", "launcher-exec", "launcher-args", 
 
 /// Does what the command line asks, and returns the exit status.
 pub fn main() -> Result<u8> {
+    if std::env::args_os().nth(1).is_some_and(|word| word == "-pmi_args") {
+        // The caller is an MPICH process, which would wait for ever for its launcher's call.
+        let _ = kill(getppid(), Signal::SIGKILL);
+        bail!("a program that spawns was started with no launcher, and is ended; start it with `mpiexec -n 1`");
+    }
     let variables = Variables::of_this_process();
     match parse::parse(std::env::args_os().collect(), &variables) {
         Ok(parsed) => run_command(parsed, &variables),
@@ -75,7 +84,7 @@ fn run_command(Parsed { cli, given, programs, as_mpiexec, srun }: Parsed, variab
         },
         Action::Script(_) | Action::Restart(_) if Site::for_launches().is_some() => bail!(
             "this is inside a job of ckpt's already, and no rank was started. A script that starts itself must test \
-             for that: [ -n \"$CKPT_JOB\" ] || exec ckpt script ..."
+             for that: [ -d \"${{CKPT_JOB-}}\" ] || exec ckpt script ..."
         ),
         Action::Script(options) => launch(script::request(global, options, variables)?, &given),
         Action::Restart(options) => driver::launch(request::restart(global, options, variables)?),

@@ -140,6 +140,7 @@ pub fn request(
         accepted: Doubts::all_if(checkpoints.force).iter().chain(checkpoints.ckpoint_accept.iter().copied()).collect(),
         visible_gpus: variables.get(VISIBLE_DEVICES_VARIABLE).map(|list| list.to_string_lossy().into_owned()),
         trust_owner: global.trust_owner,
+        shares_folder: false,
         quiet: global.quiet,
         verbosity: global.verbose,
     })

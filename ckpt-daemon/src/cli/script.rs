@@ -3,7 +3,7 @@
 use super::{grammar::Global, host_selection, options::ScriptOptions, request};
 use crate::{
     hosts,
-    job::{Job, Request, Start, cpu_baseline, variables::Variables},
+    job::{Job, Request, SCRIPT_DIGEST, Start, cpu_baseline, variables::Variables},
 };
 use anyhow::{Context, Result, ensure};
 use ckpt_abi::{
@@ -29,10 +29,14 @@ pub fn request(global: &Global, options: &ScriptOptions, variables: &Variables) 
     let hosts = hosts::union(host_selection::or_this_host(named, options.launch.hosts.ppn)?);
 
     let (name, arguments) = options.script.split_first().context("no script is named")?;
-    let (mut argv, text) = command_for(Path::new(name), !options.no_ckpoint)?;
+    let is_ours = |word: &&OsString| word.as_bytes().starts_with(b"--ckpoint-") || *word == "--resume";
+    if let Some(word) = arguments.iter().find(is_ours) {
+        tracing::warn!("{} goes to the script; ckpt's own options come before its name", word.display());
+    }
+    let ScriptCommand { mut argv, copy, digest } = command_for(Path::new(name), !options.no_ckpoint)?;
     argv.extend_from_slice(arguments);
     let mut env = variables.0.clone();
-    env.push((step::SCRIPT_VARIABLE.into(), text));
+    env.push((step::SCRIPT_VARIABLE.into(), copy));
     let mut program = Program { argv, env, wdir: request::absolute(".".as_ref())?, ranks: 1 };
     if let Some(baseline) = options.ckpoint_cpu {
         cpu_baseline::apply(baseline, &mut program);
@@ -42,16 +46,25 @@ pub fn request(global: &Global, options: &ScriptOptions, variables: &Variables) 
         hosts.iter().map(|host| NodeLayout { host: host.name.clone(), ranks: Vec::new() }).collect();
     nodes[0].ranks.push(0);
     let world = World { programs: vec![program], nodes, stdin_rank: Some(0), ..World::default() };
-    let job = Job { world, checkpoints: !options.no_ckpoint, variables: Some(vec![Vec::new()]), ..Job::default() };
+    let named = Vec::from_iter(digest.map(|digest| (SCRIPT_DIGEST.into(), digest.into())));
+    let job = Job { world, checkpoints: !options.no_ckpoint, variables: Some(vec![named]), ..Job::default() };
     let start = Start::Run { job: Box::new(job), resume: options.resume.unwrap_or(false) };
     request::request(global, &options.launch, start, hosts, variables)
 }
 
-/// Returns the words that run `script`, which need not be executable, and its text if the job must have a copy.
-fn command_for(script: &Path, may_copy: bool) -> Result<(Vec<OsString>, OsString)> {
+struct ScriptCommand {
+    argv: Vec<OsString>,
+    /// The script's text, if the job must have a copy of its own.
+    copy: OsString,
+    /// `--resume` tells by this that the script has been edited. A program has none.
+    digest: Option<String>,
+}
+
+/// The script need not be executable.
+fn command_for(script: &Path, may_copy: bool) -> Result<ScriptCommand> {
     // Anything else is a program on PATH, or is refused by the proxy.
     if !script.is_file() {
-        return Ok((vec![script.into()], OsString::new()));
+        return Ok(ScriptCommand { argv: vec![script.into()], copy: OsString::new(), digest: None });
     }
     let mut head = Vec::new();
     let read = File::open(script).and_then(|file| file.take(FIRST_LINE_BYTES).read_to_end(&mut head));
@@ -64,13 +77,13 @@ fn command_for(script: &Path, may_copy: bool) -> Result<(Vec<OsString>, OsString
         script.display()
     );
 
-    let mut path = Path::new(".").join(script).into_os_string();
-    let mut text = OsString::new();
-    if may_copy && is_spooled(script) {
-        let bytes = fs::read(script).with_context(|| format!("cannot read {}", script.display()))?;
-        path = format!("{}/script-{}", paths::SCRATCH, commands_digest(&bytes)).into();
-        text = OsString::from_vec(bytes);
-    }
+    let text = (!is_program).then(|| fs::read(script)).transpose();
+    let text = text.with_context(|| format!("cannot read {}", script.display()))?;
+    let digest = text.as_deref().map(commands_digest);
+    let (path, copy) = match text.filter(|_| may_copy && is_spooled(script)) {
+        Some(text) => (format!("{}/script", paths::SCRATCH).into(), OsString::from_vec(text)),
+        None => (request::absolute(script)?, OsString::new()),
+    };
     let is_executable = access(script, AccessFlags::X_OK).is_ok();
     let mut words: Vec<OsString> = match first_line.strip_prefix(b"#!") {
         None if is_program => Vec::new(),
@@ -82,7 +95,7 @@ fn command_for(script: &Path, may_copy: bool) -> Result<(Vec<OsString>, OsString
         }
     };
     words.push(path);
-    Ok((words, text))
+    Ok(ScriptCommand { argv: words, copy, digest })
 }
 
 /// Whether this is a batch system's own copy, which has another path in each job and is gone after it.
@@ -91,11 +104,12 @@ fn is_spooled(script: &Path) -> bool {
     script.ends_with("slurm_script") || ["mom_priv/jobs", "job_scripts", ".lsbatch"].into_iter().any(is_in)
 }
 
-/// Comments do not count, so a script with another `#SBATCH --time` is still the same job.
+/// The comments at the top do not count, so a script with another `#SBATCH --time` is still the same job.
 fn commands_digest(script: &[u8]) -> String {
-    let mut hasher = Sha256::new();
-    for line in script.split_inclusive(|&byte| byte == b'\n').filter(|line| !line.starts_with(b"#")) {
+    let mut lines = script.split_inclusive(|&byte| byte == b'\n');
+    let mut hasher = Sha256::new_with_prefix(lines.next().unwrap_or_default());
+    for line in lines.skip_while(|line| line.starts_with(b"#") || line.trim_ascii().is_empty()) {
         hasher.update(line);
     }
-    hex::encode(&hasher.finalize()[..6])
+    hex::encode(hasher.finalize())
 }

@@ -98,6 +98,8 @@ pub fn translate(words: VecDeque<OsString>, variables: &Variables) -> Result<(Ve
         Srun::from_arg_matches(&grammar.try_get_matches_from([OsString::from("srun")].into_iter().chain(words))?)?;
 
     let mut options: Vec<(&str, Option<String>)> = vec![
+        // With this set, each rank gets its own, even outside Slurm.
+        ("genv", Some("SLURM_PROCID=0".into())),
         ("np", srun.ntasks),
         // Of a range of nodes, the least will do.
         ("nodes", srun.nodes.and_then(|nodes| nodes.split('-').next().map(Into::into))),
@@ -150,8 +152,9 @@ fn file_pattern(name: &str, variables: &Variables) -> String {
             pattern.push(letter);
             continue;
         }
+        let width = letters.clone().take_while(char::is_ascii_digit).filter(|&digit| digit != '0').last();
         pattern += &match letters.find(|field| !field.is_ascii_digit()).unwrap_or('%') {
-            't' => "%r".into(),
+            't' => format!("%{}r", String::from_iter(width)),
             'N' => "%h".into(),
             'n' => "%p".into(),
             'j' => variable("SLURM_JOB_ID"),

@@ -44,6 +44,7 @@ pub fn run(
         tracing::warn!("--{} is ignored in a step, which is saved with its job; give it to `ckpt script`", given.long);
     }
     options.resume = None;
+    options.launch.checkpoints.ckpoint_gpu = Some(site.saves_gpus);
     options.launch.checkpoints.ckpoint_num = None;
 
     let named = &mut options.launch.hosts;
@@ -58,6 +59,9 @@ pub fn run(
     }
     let request = request::run(global, &options, &programs, false, variables)?;
     let Start::Run { job, .. } = request.start else { bail!("a step cannot restart a job") };
+    if reservation.is_some() {
+        crate::step::output::empty_files(&job)?;
+    }
     client::run(Step { job: *job, timeout: request.timeout, parent: None }, site)
 }
 
@@ -102,7 +106,9 @@ fn reserve(
     options.launch.hosts.hostfile = None;
 
     let is_cyclic = options.job.map_by.is_some();
-    let spread = per_host.map(|count| ranks.div_ceil(count)).or(is_cyclic.then_some(ranks));
+    // Slurm spreads a step over all the nodes of its job.
+    let spread =
+        per_host.map(|count| ranks.div_ceil(count)).or(is_cyclic.then_some(ranks)).or(number("SLURM_JOB_NUM_NODES"));
     let shape =
         Shape { ranks, hosts: host_count.or(spread.map(|count| count.min(hosts.len() as u32))), slots_per_rank };
     // A step inside a step would wait for its own slots.

@@ -231,7 +231,7 @@ fn array_tasks_have_prefixes_of_their_own_that_outlast_the_job_id() {
 fn mistakes_get_one_line_with_the_cause() {
     for (line, cause) in [
         ("mpiexec -hostfiel h app", "no option -hostfiel; the nearest is -hostfile"),
-        ("mpirun --outfile-name o app", "no option --outfile-name; the nearest is --outfile"),
+        ("mpirun --rank-file o app", "no option --rank-file; the nearest is --rankfile"),
         ("ckpt resume", "use `ckpt restart`"),
         ("mpiexec -ckpoint-interval 1:30 app", "1:30:00"),
         ("mpiexec --nodes 2 app", "the job has 1"),

@@ -255,7 +255,8 @@ pub fn pattern() -> impl TypedValueParser<Value = OsString> {
     OsStringValueParser::new().try_map(|text| {
         let mut bytes = text.as_bytes().iter();
         while bytes.any(|&byte| byte == b'%') {
-            if !bytes.next().is_some_and(|field| b"rgphts%".contains(field)) {
+            let is_padded_rank = matches!(bytes.as_slice(), [b'1'..=b'9', b'r', ..]);
+            if !is_padded_rank && !bytes.next().is_some_and(|field| b"rgphts%".contains(field)) {
                 return Err("after % comes r (rank), h (host), p (node), g (group), t (time), s (stream) or %");
             }
         }

@@ -138,6 +138,9 @@ fn find_option<'a>(command: &'a Command, name: &str) -> Option<(&'a Arg, &'a str
 
 fn unknown_option_error(command: &Command, spelling: &str) -> anyhow::Error {
     let name: String = spelling.trim_start_matches('-').chars().take(64).collect::<String>().to_ascii_lowercase();
+    if command.get_name() == "script" && ["n", "np", "ntasks"].contains(&name.as_str()) {
+        return anyhow!("`ckpt script` runs its script once; give {spelling} to the launchers in it");
+    }
     let likeness = |known: &String| {
         let whole = strsim::jaro_winkler(known, &name) + strsim::normalized_damerau_levenshtein(known, &name);
         // People leave out the first part of `--ckpoint-interval`.

@@ -29,7 +29,7 @@ enum Call {
 }
 
 /// Opens the port for commands, which closes when it is dropped, and says how to reach it.
-pub fn open_port(settings: &Settings, inbox: Inbox) -> Result<(Port, Contact)> {
+pub fn open_port(settings: &Settings, shares_folder: bool, inbox: Inbox) -> Result<(Port, Contact)> {
     // The proxies need a port of the range more than commands do.
     let range = settings.port_range.filter(|(low, high)| low < high).map(|(low, high)| low + 1..=high);
     // A port outside the range may be closed to the proxies.
@@ -48,7 +48,7 @@ pub fn open_port(settings: &Settings, inbox: Inbox) -> Result<(Port, Contact)> {
     let mut addresses = address::outward(settings.iface.as_deref())?;
     addresses.push(LOOPBACK);
     let addresses = addresses.into_iter().map(|ip| (ip, port.number()).into()).collect();
-    let contact = Contact { addresses, secret: port.secret().clone(), is_encrypted: true };
+    let contact = Contact { addresses, secret: port.secret().clone(), is_encrypted: true, shares_folder };
     Ok((port, contact))
 }
 

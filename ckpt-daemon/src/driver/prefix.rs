@@ -10,7 +10,10 @@ use crate::{
     folders::{self, Folders, LaunchSite, Relocation},
     job::{FinishedJob, Job, RedirectedOutput, Request, Start, settings::Settings},
     mpi,
-    protocol::link::{GIVEN_UP_NOTE, ProxyId},
+    protocol::{
+        command::Contact,
+        link::{GIVEN_UP_NOTE, ProxyId},
+    },
     report::problems,
     stdio::{console::Console, redirects},
     supervisor::{
@@ -46,6 +49,7 @@ pub struct Prefix {
 struct PrefixState {
     location: Location,
     trust_owner: bool,
+    shares_folder: bool,
     /// The settings of the command line, without those that a checkpoint adds.
     settings: Settings,
     console: Console,
@@ -92,6 +96,7 @@ impl Prefix {
         let state = PrefixState {
             location: request.prefix.clone(),
             trust_owner: request.trust_owner,
+            shares_folder: request.shares_folder,
             settings: request.settings.clone(),
             console,
             inbox,
@@ -238,8 +243,9 @@ impl PrefixState {
             }
             PrefixAccess::ReadOnly => store.holder()?,
         };
-        if let Some(Holder { pid, host, .. }) = holder {
-            return Ok(Opened::InUse { pid, host });
+        if let Some(Holder { pid, host, contact, .. }) = holder {
+            let shares_folder = Contact::decode(&contact).is_ok_and(|contact| contact.shares_folder);
+            return Ok(Opened::InUse { pid, host, shares_folder });
         }
         let store = self.store.get_or_init(|| store);
         let finished = notes::read_finished(store);
@@ -256,7 +262,7 @@ impl PrefixState {
 
     /// A holder that died with its host cannot be proved dead, so its lease is waited out. A living one is returned.
     fn take_lease(&mut self, store: &Store) -> Result<Option<Holder>> {
-        let (port, contact) = commands::open_port(&self.settings, self.inbox.clone())?;
+        let (port, contact) = commands::open_port(&self.settings, self.shares_folder, self.inbox.clone())?;
         let waiting = |Holder { pid, host, .. }: &Holder| {
             let prefix = store.location();
             self.console.say(format!("{prefix} was last held by pid {pid} on {host}; waiting to see if that lives"));

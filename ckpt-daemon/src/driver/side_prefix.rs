@@ -6,14 +6,15 @@ use anyhow::{Result, anyhow};
 use ckpt_storage::{Location, Store};
 use std::fs;
 
-/// Does as [`launch`]. If a running job has the prefix and no checkpoint yet, this one gets a prefix beside it, which
+/// Does as [`launch`]. If another such launch has the prefix, and no checkpoint, this one gets a prefix beside it, which
 /// stays only if it is checkpointed after all.
 pub fn launch_beside_others(request: Request) -> Result<u8> {
+    let request = Request { shares_folder: true, ..request };
     let refusal = match try_launch(request.clone())? {
         Ok(status) => return Ok(status),
         Err(refusal) => refusal,
     };
-    let is_in_use = matches!(refusal, Refusal::PrefixInUse { .. });
+    let is_in_use = matches!(refusal, Refusal::PrefixInUse { shares_folder: true, .. });
     let Some(usual) = request.prefix.directory().filter(|_| is_in_use && holds_no_checkpoint(&request.prefix)) else {
         return Err(anyhow!(notices::refusal(&refusal, &request.prefix)));
     };

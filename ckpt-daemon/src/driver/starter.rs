@@ -24,6 +24,7 @@ use std::{
     },
     path::{Path, PathBuf},
     process::{Command, ExitStatus, Stdio},
+    sync::OnceLock,
     time::Duration,
 };
 use tokio::{
@@ -66,7 +67,9 @@ pub struct LauncherProcess {
 impl LauncherProcess {
     /// Raises the launcher's own limit on open files, since each host takes a socket, a pipe and a process descriptor.
     pub fn prepare(verbosity: u8) -> Result<Self> {
-        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        // A launch may be tried a second time.
+        static USERS_LIMITS: OnceLock<nix::Result<(u64, u64)>> = OnceLock::new();
+        let (soft, hard) = (*USERS_LIMITS.get_or_init(|| getrlimit(Resource::RLIMIT_NOFILE)))?;
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
         let program = std::env::current_exe().context("cannot find ckpt's own path")?;
         Ok(Self { program, open_files: (soft, hard), verbosity })

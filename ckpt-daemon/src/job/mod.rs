@@ -28,6 +28,9 @@ pub const EXIT_FAILED: u8 = 125;
 /// The exit status after `MPIEXEC_TIMEOUT`, as timeout(1) has it.
 pub const EXIT_TIMED_OUT: u8 = 124;
 
+/// A script's digest is among its job's named variables, under this name. No real variable has a `=` in its name.
+pub const SCRIPT_DIGEST: &str = "=script";
+
 /// The program and arguments of each section of a command line.
 pub type CommandLine = Vec<Vec<OsString>>;
 
@@ -80,12 +83,15 @@ impl Job {
         self
     }
 
-    /// Returns a hash of the programs, their arguments and their working folders. The undo log stores it.
+    /// Returns a hash of the programs, their arguments, their working folders and a script's text. The undo log stores it.
     pub fn fingerprint(&self) -> u64 {
         let mut hasher = Sha256::new();
         for word in self.world.programs.iter().flat_map(|program| program.argv.iter().chain([&program.wdir])) {
             hasher.update(word.as_encoded_bytes());
             hasher.update([0]);
+        }
+        for (_, digest) in self.variables.iter().flatten().flatten().filter(|(name, _)| name == SCRIPT_DIGEST) {
+            hasher.update(digest.as_encoded_bytes());
         }
         let digest = hasher.finalize();
         u64::from_le_bytes(std::array::from_fn(|index| digest[index]))
@@ -181,6 +187,8 @@ pub struct Request {
     pub visible_gpus: Option<String>,
     /// `--trust-owner`: accept another user's checkpoint.
     pub trust_owner: bool,
+    /// The launch says nothing of checkpoints, so it may run beside others like it.
+    pub shares_folder: bool,
     /// Print only warnings and errors.
     pub quiet: bool,
     /// How many times `-v` was given.

@@ -27,17 +27,18 @@ pub struct Contact {
     pub secret: Secret,
     /// This is false for a launcher of release 0.1.0.
     pub is_encrypted: bool,
+    pub shares_folder: bool,
 }
 
 impl Contact {
     pub fn encode(&self) -> Vec<u8> {
-        let Self { addresses, secret, is_encrypted } = self.clone();
-        ContactRecord { addresses, secret: secret.to_bytes(), is_encrypted }.encode()
+        let Self { addresses, secret, is_encrypted, shares_folder } = self.clone();
+        ContactRecord { addresses, secret: secret.to_bytes(), is_encrypted, shares_folder }.encode()
     }
 
-    fn decode(bytes: &[u8]) -> Result<Self, ckpt_format::Error> {
-        let ContactRecord { addresses, secret, is_encrypted } = ContactRecord::decode(bytes)?;
-        Ok(Self { addresses, secret: Secret::from_bytes(secret), is_encrypted })
+    pub fn decode(bytes: &[u8]) -> Result<Self, ckpt_format::Error> {
+        let ContactRecord { addresses, secret, is_encrypted, shares_folder } = ContactRecord::decode(bytes)?;
+        Ok(Self { addresses, secret: Secret::from_bytes(secret), is_encrypted, shares_folder })
     }
 
     fn call(&self, address: SocketAddr) -> io::Result<Box<dyn Channel>> {

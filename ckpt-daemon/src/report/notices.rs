@@ -13,7 +13,7 @@ use ckpt_storage::Location;
 use humantime::format_duration;
 use std::collections::BTreeSet;
 
-const SEVERAL_LAUNCHES: &str = "To save several launches as one job, run them under `ckpt script`";
+const SEVERAL_LAUNCHES: &str = "If this is one of several launches, `ckpt script` can save them as one job";
 
 /// A line for stderr, without the `ckpt: ` that starts it.
 pub enum Message {
@@ -37,6 +37,10 @@ pub fn message(notice: &Notice, prefix: &Location) -> Option<Message> {
         Notice::StartingAnotherJob(differences) => Warning(format!(
             "the job that has finished in {prefix} had {}; this one is run from its start",
             resuming::differences(differences)
+        )),
+        Notice::VariablesKept(names) if resuming::is_script(names) => Warning(format!(
+            "the script has been edited, but the job goes on with the text that it was started with. To run the new \
+             one from its start, remove {prefix}, or name another prefix with --ckpoint-prefix"
         )),
         Notice::VariablesKept(names) => Warning(format!(
             "the job goes on with the values of {} that it was started with, not those on this command line; \
@@ -69,9 +73,13 @@ pub fn message(notice: &Notice, prefix: &Location) -> Option<Message> {
              If it needs no input, give it </dev/null"
         )),
         Notice::Restarted { num, ranks, hosts, took } => Info(format!(
-            "restarted from checkpoint {num} in {:.2} s: {ranks} rank{} on {}",
+            "restarted from checkpoint {num} in {:.2} s: {} on {}",
             took.as_secs_f64(),
-            if *ranks == 1 { "" } else { "s" },
+            match ranks {
+                None => "the script and its steps".into(),
+                Some(1) => "1 rank".into(),
+                Some(ranks) => format!("{ranks} ranks"),
+            },
             wording::hosts(hosts)
         )),
         Notice::FromNode { host, text } => Warning(wording::causes([(Some(host.as_str()), text.as_str())])),
@@ -193,7 +201,7 @@ pub fn refusal(refusal: &Refusal, prefix: &Location) -> String {
         Refusal::PrefixSilent(waited) => {
             format!("{prefix} has not answered in {}; no rank was started", format_duration(*waited))
         }
-        Refusal::PrefixInUse { pid, host } => format!(
+        Refusal::PrefixInUse { pid, host, .. } => format!(
             "{prefix} is in use: its job is still running (pid {pid} on {host}); no rank was started. Stop that job with \
              `ckpt checkpoint --stop`, or name another prefix with --ckpoint-prefix. {SEVERAL_LAUNCHES}"
         ),

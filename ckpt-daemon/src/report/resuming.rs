@@ -1,6 +1,6 @@
 //! The words for what `--resume` and a restart find: another job in the prefix, or folders that have moved.
 
-use crate::{folders::FolderDoubt, supervisor::same_job::JobDifference};
+use crate::{folders::FolderDoubt, job::SCRIPT_DIGEST, supervisor::same_job::JobDifference};
 use ckpt_storage::Location;
 use std::{collections::BTreeSet, ffi::OsString};
 
@@ -8,11 +8,16 @@ pub fn variables(names: &BTreeSet<OsString>) -> String {
     names.iter().map(|name| name.to_string_lossy()).collect::<Vec<_>>().join(", ")
 }
 
+pub fn is_script(names: &BTreeSet<OsString>) -> bool {
+    names.iter().any(|name| name == SCRIPT_DIGEST)
+}
+
 /// Completes the sentence "The prefix's job had …".
 pub fn differences(differences: &[JobDifference]) -> String {
     let text = |difference: &JobDifference| match difference {
         JobDifference::Stdin(Some(path)) => format!("other input on stdin (what {path:?} held then)"),
         JobDifference::Stdin(None) => "other input on stdin".into(),
+        JobDifference::Variables(names) if is_script(names) => "another text in its script".into(),
         JobDifference::Variables(names) => format!("other values of {}", variables(names)),
         JobDifference::RankCount(ranks) => format!("another number of ranks ({ranks})"),
         JobDifference::Folder(
@@ -32,7 +37,7 @@ pub fn another_job(found: &[JobDifference], has_finished: bool, prefix: &Locatio
     };
     format!(
         "{prefix} belongs to another job, which had {} and {state}; no rank was started. Give each job a prefix of \
-         its own with --ckpoint-prefix; {remedy}",
+         its own with --ckpoint-prefix, or remove that one to start afresh; {remedy}",
         differences(found)
     )
 }

@@ -20,6 +20,10 @@ pub fn expand(pattern: &OsStr, origin: Origin<'_>) -> Vec<u8> {
     while let [first, tail @ ..] = rest {
         let field = match rest {
             [b'%', b'r', ..] => origin.rank.to_string(),
+            [b'%', width @ b'1'..=b'9', b'r', ..] => {
+                rest = tail;
+                format!("{:01$}", origin.rank, usize::from(width - b'0'))
+            }
             [b'%', b'g', ..] => "0".into(),
             [b'%', b'p', ..] => origin.node.to_string(),
             [b'%', b'h', ..] => origin.host.into(),
@@ -59,6 +63,7 @@ mod tests {
         let origin = Origin { rank: 7, node: 2, host: "%r", stream: Stream::Stderr, seconds: 15 };
         let expanded = expand(OsStr::from_bytes(b"%r.%g.%p.%h.%t.%s.%%r.%x.\xff%"), origin);
         assert_eq!(expanded, b"7.0.2.%r.15.stderr.%r.%x.\xff%");
+        assert_eq!(expand("%3r.%3x".as_ref(), origin), b"007.%3x");
     }
 
     #[test]

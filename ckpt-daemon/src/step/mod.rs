@@ -6,7 +6,7 @@
 pub mod client;
 mod connection;
 mod events;
-mod output;
+pub mod output;
 pub mod proxy;
 pub mod site;
 pub mod slots;

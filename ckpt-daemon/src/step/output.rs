@@ -4,7 +4,7 @@
 
 use super::events::Event;
 use crate::{
-    job::OutputOptions,
+    job::{Job, OutputOptions},
     stdio::{
         pattern::{self, Origin},
         write::write_all,
@@ -48,6 +48,24 @@ struct Writer {
     files: HashMap<OsString, File>,
     /// The streams whose last output did not end a line.
     open_lines: HashSet<(Rank, Stream)>,
+}
+
+/// Makes or empties every rank's files before the step starts, as srun does.
+pub fn empty_files(job: &Job) -> Result<()> {
+    let patterns = [(Stream::Stdout, &job.output.stdout_file), (Stream::Stderr, &job.output.stderr_file)];
+    let mut paths = HashSet::new();
+    for (layout, node) in job.world.nodes.iter().zip(0..) {
+        for &rank in &layout.ranks {
+            let origin = |stream| Origin { rank, node, host: &layout.host, stream, seconds: 0 };
+            paths.extend(
+                patterns.iter().filter_map(|&(stream, file)| Some(pattern::expand(file.as_ref()?, origin(stream)))),
+            );
+        }
+    }
+    for path in paths.into_iter().map(OsString::from_vec) {
+        File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
 }
 
 impl Output {

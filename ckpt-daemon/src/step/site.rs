@@ -13,7 +13,7 @@ use std::{
     io::Write,
     os::unix::{
         ffi::OsStrExt,
-        fs::{OpenOptionsExt, symlink},
+        fs::{MetadataExt, OpenOptionsExt, symlink},
     },
     path::{Path, PathBuf},
 };
@@ -67,6 +67,8 @@ impl Site {
     /// Returns the job that this process is part of, if any.
     pub fn find() -> Option<Self> {
         let scratch = PathBuf::from(std::env::var_os(step::JOB_VARIABLE).unwrap_or(paths::SCRATCH.into()));
+        // Outside a job, anybody could have put a folder of that name into `/dev/shm`.
+        scratch.symlink_metadata().ok().filter(|folder| folder.uid() == nix::unistd::geteuid().as_raw())?;
         let site = frame::from_bytes(&fs::read(scratch.join(FILE)).ok()?).ok()?;
         Some(Self { scratch, ..site })
     }

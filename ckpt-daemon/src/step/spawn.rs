@@ -75,16 +75,22 @@ pub fn main() -> ExitCode {
 fn run() -> Result<u8> {
     let site = Site::find().context("this is started by a job, for MPI_Comm_spawn")?;
     let mut stream = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let Some(ToSpawnClient::Start { parent, rank, programs }) = frame::read(&mut stream)? else {
+    let Some(ToSpawnClient::Start { parent, rank, first_slot, programs }) = frame::read(&mut stream)? else {
         bail!("the job root has asked for nothing");
     };
-    let job = Job { world: spawned_world(&parent, rank, programs, &site)?, ..Job::default() };
+    let job = Job { world: spawned_world(&parent, rank, first_slot, programs, &site)?, ..Job::default() };
     let parent = Parent { stream, last_ticket: 0, name_requests: HashMap::new() };
     client::run(Step { job, timeout: None, parent: Some(parent) }, &site)
 }
 
-/// Ranks for which no host is named take the job's slots in order, after as many as their parent's world has.
-fn spawned_world(parent: &World, rank: Rank, programs: Vec<SpawnedProgram>, site: &Site) -> Result<World> {
+/// Ranks for which no host is named take the job's slots in order, from `first_slot` on.
+fn spawned_world(
+    parent: &World,
+    rank: Rank,
+    first_slot: u32,
+    programs: Vec<SpawnedProgram>,
+    site: &Site,
+) -> Result<World> {
     let (_, parents_program) = parent.program_of(rank).context("the parent is no rank")?;
     let mut world = World { universe_size: parent.universe_size, ..World::default() };
     for SpawnedProgram { program, hosts: named } in programs {
@@ -93,7 +99,7 @@ fn spawned_world(parent: &World, rank: Rank, programs: Vec<SpawnedProgram>, site
         ensure!(program.ranks <= MAX_RANKS - first, "the world has more than the limit of {MAX_RANKS} ranks");
         let (hosts, skipped) = match named {
             Some(list) => (hosts::parse_list(&list).and_then(hosts::normalize).context("the info key host")?, 0),
-            None => (site.hosts(), parent.size() + first),
+            None => (site.hosts(), first_slot.min(MAX_RANKS) + first),
         };
         for NodeLayout { host, ranks } in place::place(&hosts, skipped + program.ranks, place::Order::BySlot) {
             let ranks = ranks.into_iter().filter_map(|slot| Some(slot.checked_sub(skipped)? + first));

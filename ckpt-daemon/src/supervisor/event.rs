@@ -67,6 +67,7 @@ pub enum Opened {
     /// A running job has the prefix.
     InUse {
         pid: u32,
+        shares_folder: bool,
         host: String,
     },
     Prefix(PrefixContents),

@@ -55,7 +55,8 @@ pub enum Notice {
     },
     Restarted {
         num: u64,
-        ranks: usize,
+        /// This is `None` for a script, whose steps have the ranks.
+        ranks: Option<usize>,
         hosts: BTreeSet<String>,
         took: Duration,
     },
@@ -207,6 +208,7 @@ pub enum Refusal {
     PrefixSilent(Duration),
     PrefixInUse {
         pid: u32,
+        shares_folder: bool,
         host: String,
     },
     PrefixHoldsFinishedJob,

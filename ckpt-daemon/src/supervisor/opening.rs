@@ -123,7 +123,7 @@ impl Opening {
     pub fn on_opened(&mut self, opened: IoResult<Opened>, context: &mut Context) {
         self.asked_at = context.now();
         let result = match opened {
-            Ok(Opened::InUse { pid, host }) => Err(Refusal::PrefixInUse { pid, host }),
+            Ok(Opened::InUse { pid, host, shares_folder }) => Err(Refusal::PrefixInUse { pid, host, shares_folder }),
             Ok(Opened::Prefix(contents)) => self.on_prefix(contents, context),
             Ok(Opened::NewJob(job, relocation)) => {
                 context.folders = relocation.map.clone();

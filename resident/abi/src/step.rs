@@ -70,8 +70,8 @@ pub struct SpawnedProgram {
 /// What a job root or a step root tells the client of a world that one of its ranks spawns.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToSpawnClient {
-    /// Starts the world. It is the first message.
-    Start { parent: Box<World>, rank: Rank, programs: Vec<SpawnedProgram> },
+    /// Starts the world. It is the first message. Its ranks take the job's slots from `first_slot` on.
+    Start { parent: Box<World>, rank: Rank, first_slot: u32, programs: Vec<SpawnedProgram> },
     /// Answers [`FromSpawnClient::Name`].
     Answer { ticket: Ticket, value: Option<ByteBuf> },
 }

@@ -1,14 +1,14 @@
 //! Adopts, finds and kills the job root's descendants.
 
 use crate::sys::{self, Disposition};
-use ckpt_abi::call::SIGTERM_STAND_IN;
+use ckpt_abi::{call::SIGTERM_STAND_IN, paths};
 use libc::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int, pid_t};
 use nix::sys::{
     prctl,
     signal::{SigSet, Signal},
     signalfd::{SfdFlags, SignalFd},
 };
-use std::{fs, io};
+use std::{collections::BTreeSet, fs, io};
 
 /// Makes this process the subreaper of the job, and returns a descriptor that is readable when a child has ended.
 ///
@@ -39,6 +39,13 @@ pub fn process_tree(top: pid_t) -> Vec<pid_t> {
         }
     }
     found
+}
+
+/// Names the programs that this process's descendants run, each once, apart from step roots.
+pub fn program_names() -> Vec<String> {
+    let name_of = |pid| Some(fs::read_to_string(format!("/proc/{pid}/comm")).ok()?.trim_end().to_owned());
+    let names: BTreeSet<_> = process_tree(std::process::id() as pid_t).into_iter().filter_map(name_of).collect();
+    names.into_iter().filter(|name| name != paths::JOB_ROOT).collect()
 }
 
 /// Whether the process has a handler for `signal`.

@@ -27,7 +27,9 @@ impl Environment {
         rank: Rank,
         local_rank: usize,
     ) -> Self {
-        let given = inherited.iter().chain(&program.env).cloned();
+        // What srun has set for the proxy would make a script, and an MPI program in it, take itself for a task.
+        let is_for_the_proxy = |name: &OsStr| step::is_script(&launch.world) && name.as_bytes().starts_with(b"SLURM");
+        let given = inherited.iter().filter(|(name, _)| !is_for_the_proxy(name)).chain(&program.env).cloned();
         let mut this = Self(given.filter(|(name, _)| !is_from_another_launcher(name)).collect());
         let world = &launch.world;
         let node = &world.nodes[launch.node as usize];

@@ -19,6 +19,7 @@ use serde_bytes::ByteBuf;
 use std::{
     collections::BTreeMap,
     io,
+    ops::Range,
     os::{fd::OwnedFd, unix::net::UnixStream},
     process::Command,
 };
@@ -36,6 +37,8 @@ pub struct Spawns {
 
 struct SpawnClient {
     parent: Rank,
+    /// The job's slots that its ranks take, unless they name their hosts.
+    slots: Range<u32>,
     /// The request that waits for the world to start.
     unanswered: Option<Ticket>,
     /// This is `None` once the client has closed its end.
@@ -57,10 +60,18 @@ impl Spawns {
         command.envs(environment::guards_sigterm(launch).then_some((SIGTERM_GUARD_VARIABLE, "1")));
         let child = command.stdin(OwnedFd::from(theirs)).stdout(clients_stdout).stderr(clients_stderr).spawn()?;
 
+        let size = programs.iter().fold(0u32, |sum, spawned| sum.saturating_add(spawned.program.ranks));
+        let slots = self.free_slots(launch.world.size(), size);
         let mut channel = Channel::new(ours)?;
-        channel.queue_frame(&ToSpawnClient::Start { parent: Box::new(launch.world.clone()), rank, programs });
+        channel.queue_frame(&ToSpawnClient::Start {
+            parent: Box::new(launch.world.clone()),
+            rank,
+            first_slot: slots.start,
+            programs,
+        });
         let client = SpawnClient {
             parent: rank,
+            slots,
             unanswered: Some(ticket),
             channel: Some(channel),
             has_finished: false,
@@ -68,6 +79,18 @@ impl Spawns {
         };
         self.clients.insert(child.id() as pid_t, client);
         Ok([(Stream::Stdout, Output::new(stdout)?), (Stream::Stderr, Output::new(stderr)?)])
+    }
+
+    /// Finds the first `count` slots in a row, from `first` on, that no living world has.
+    fn free_slots(&self, mut first: u32, count: u32) -> Range<u32> {
+        let mut taken: Vec<_> = self.clients.values().map(|client| &client.slots).collect();
+        taken.sort_by_key(|slots| slots.start);
+        for slots in taken {
+            if slots.start < first.saturating_add(count) {
+                first = first.max(slots.end);
+            }
+        }
+        first..first.saturating_add(count)
     }
 
     pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {

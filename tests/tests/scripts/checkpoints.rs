@@ -100,3 +100,15 @@ fn a_launcher_inside_an_ordinary_job_is_saved_with_it() {
     cluster.release();
     cluster.run("restart").assert_resumed_after(2).assert_checksum(&app.checksum(2));
 }
+
+#[test]
+fn resume_knows_a_script_by_any_path_and_notices_an_edit() {
+    let cluster = Cluster::new(0);
+    let submit = |text: &str| script(&cluster, "--resume", text).run();
+    submit("echo old").assert_stdout("old");
+    cluster.command("ckpt script --resume").arg(cluster.path("job.sh")).run().assert_stderr("already finished");
+    submit("#SBATCH --time=5\necho old").assert_stderr("already finished");
+    submit("echo new >kept; exit 1").assert_code(1).assert_stderr("another text in its script");
+    submit("cat kept; ckpt checkpoint; echo first; exit 1").assert_code(1).assert_stdout("new");
+    submit("echo second").assert_code(1).assert_stdout("first").assert_stderr("the script has been edited");
+}

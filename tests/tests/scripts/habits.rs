@@ -17,6 +17,11 @@ fn launches_in_one_folder_run_at_once_unless_one_asks_for_checkpoints() {
     assert_eq!(fs::read_dir(cluster.path("")).unwrap().count(), 4, "a prefix was left behind");
 
     cluster.hold_at(1);
+    let mut asking = cluster.start(&format!("ckpt run --ckpoint-interval 1h {}", Steps::new(Mpi::None)));
+    asking.wait_for_step(1);
+    cluster.run("ckpt run true").assert_code(125).assert_stderr("ckpt script");
+    cluster.crash(asking);
+
     let run = format!("ckpt run {}", Steps::new(Mpi::None));
     let [mut first, mut second] = [(); 2].map(|()| {
         let mut job = cluster.start(&run);

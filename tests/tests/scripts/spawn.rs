@@ -11,7 +11,7 @@ fn spawns_across_hosts_and_is_restarted(mpi: Mpi) {
         .assert_success()
         .assert_stdout("0 (plain) on node1")
         .assert_stdout("1 (plain) on node2");
-    run(&format!("-n 3 {app} 2 multiple"))
+    run(&format!("-n 3 {app} 1 multiple"))
         .assert_success()
         .assert_stdout("0 (multiple) on node2")
         .assert_stdout("1 (second) on node1");
@@ -68,4 +68,14 @@ fn a_pool_of_mpi4py_futures_is_restarted_on_other_hosts() {
         cluster.release();
         cluster.run("restart -hosts node3,node4").assert_resumed_after(2).assert_checksum(&checksum.to_string());
     }
+}
+
+#[test]
+fn a_lone_mpich_process_in_a_script_spawns_or_is_told_how_to() {
+    require!(Mpi::Mpich5);
+    let cluster = Cluster::new(0);
+    let app = program("spawner", Mpi::Mpich5);
+    let with_hydra = format!("PATH={}:$PATH {app} 1", tools::folder().join("mpich5/bin").display());
+    script(&cluster, "", &with_hydra).run().assert_success().assert_stdout("step 1 done");
+    script(&cluster, "", &format!("{app} 1")).run().assert_code(137).assert_stderr("mpiexec -n 1");
 }

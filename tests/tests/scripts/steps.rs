@@ -58,7 +58,8 @@ fn an_abort_ends_its_step_and_the_script_goes_on() {
 fn srun_shares_the_slots_out_and_waits_for_them() {
     let cluster = Cluster::new(2);
     let text = r#"srun -n3 -N2 --mpi=pmix --cpu-bind=none -l hostname | sort
-        srun --ntasks-per-node=1 --export=ALL,A=b -o 'out.%t' sh -c 'echo $A'; cat out.0 out.1
+        srun --ntasks-per-node=1 --export=ALL,A=b -o 'out.%2t' sh -c 'echo $A'; cat out.00 out.01
+        srun -n1 -o out.00 true; cat out.00
         for task in 1 2 3 4; do
             srun -n1 -c2 --exclusive sh -c 'mkdir busy.$(hostname) && hostname >>hosts && until [ $(wc -l <hosts) -ge 2 ]; do sleep 0.05; done && rmdir busy.$(hostname)' || echo failed &
         done; wait; sort -u hosts; wc -l <hosts
@@ -95,9 +96,18 @@ fn a_script_runs_as_it_was_saved_or_is_refused_by_its_cause() {
     assert_eq!(cluster.run("ckpt script python").assert_success().stdout, "hi\nhi\n");
     cluster.write("dos", "#!/bin/sh\r\necho\r\n");
     cluster.run("ckpt script dos").assert_code(125).assert_stderr("dos2unix");
-    script(&cluster, "", "exec ckpt script $0").run().assert_code(125).assert_stderr("$CKPT_JOB");
+    script(&cluster, "", "exec ckpt script $0").run().assert_code(125).assert_stderr("${CKPT_JOB-}");
     script(&cluster, "", "ckpt run --resume true; exit 3")
         .run()
         .assert_code(3)
         .assert_stderr("--resume is ignored in a step");
+}
+
+#[test]
+fn what_a_script_leaves_in_the_background_gets_a_moment_and_is_then_named() {
+    let cluster = Cluster::new(0);
+    let outcome = script(&cluster, "", "(until ! kill -0 $$ 2>/dev/null; do :; done; touch late) & sleep 1000 &").run();
+    outcome.assert_success().assert_stderr("in the background is killed: sleep.");
+    assert!(cluster.path("late").exists());
+    cluster.assert_nothing_left();
 }

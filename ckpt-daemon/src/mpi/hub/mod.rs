@@ -27,6 +27,10 @@ pub enum HubError {
     NeverJoined { absent: Rank, waiting: Rank },
     #[error("rank {0} has ended, and other ranks would wait for it for ever")]
     LeftCollective(Rank),
+    #[error(
+        "the spawned worlds have used up the limit of {MAX_NAMES} names; spawn fewer, or split the work into steps"
+    )]
+    TooManySpawns,
 }
 
 type Result<T> = std::result::Result<T, HubError>;
@@ -139,6 +143,10 @@ impl Hub {
             },
             HubRequest::Supplied { rank, data } => Ok(self.finish_fetches(rank, data)),
             HubRequest::Publish { ticket, name, value, once } => {
+                // Such a name is a job root's own, for which another world would wait for ever.
+                if name.starts_with(b"\0") && self.names.len() >= MAX_NAMES {
+                    return Err(HubError::TooManySpawns);
+                }
                 let accepted = self.find_name(&name).is_none() && self.names.len() < MAX_NAMES;
                 if accepted {
                     self.names.push(PublishedName { name, value, once });

@@ -21,7 +21,10 @@ use crate::{
         round::Input,
     },
 };
-use ckpt_abi::message::{NodeId, Rank};
+use ckpt_abi::{
+    message::{NodeId, Rank},
+    step::is_script,
+};
 use ckpt_lib::doubt::Doubt;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -290,8 +293,9 @@ impl Session {
         let hosts = self.state.hosts.values().map(|host| host.name.clone()).collect();
         let took = context.now() - startup.began;
         context.act(Action::Progress(ProgressAction::End));
+        let ranks = (!is_script(&self.state.job.world)).then(|| self.state.living_rank_count());
         context.notify(match startup.from {
-            Some(num) => Notice::Restarted { num, ranks: self.state.living_rank_count(), hosts, took },
+            Some(num) => Notice::Restarted { num, ranks, hosts, took },
             None => Notice::Launched { command: self.state.job.command_line(), hosts, took },
         });
         context.history.saved_at = context.now();

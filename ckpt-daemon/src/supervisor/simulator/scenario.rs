@@ -212,6 +212,7 @@ impl Scenario {
             accepted: Default::default(),
             visible_gpus: None,
             trust_owner: false,
+            shares_folder: false,
             quiet: false,
             verbosity: 0,
         }

@@ -21,6 +21,7 @@ use ckpt_abi::{
     call::{Answer, PMIX_VARIABLE, SIGTERM_STAND_IN},
     frame,
     message::{Down, Exit, FromRoot, Launch, Mpi, MpiStage, OUTPUT_WINDOW, Rank, Stream, ToRoot, Up},
+    step,
 };
 use nix::{
     poll::{PollFd, PollFlags},
@@ -40,6 +41,9 @@ use std::{
 const TICK_MILLISECONDS: u16 = 50;
 /// How long the children of a rank that has succeeded are given to finish writing its output.
 const OUTPUT_GRACE: Duration = Duration::from_secs(1);
+
+/// How long the processes that a script has left in the background are given to end. A batch system gives them none.
+const BACKGROUND_GRACE: Duration = Duration::from_secs(5);
 
 /// All the state of one node's job root.
 pub struct JobRoot {
@@ -318,6 +322,18 @@ impl JobRoot {
             let ended_well = succeeded || (matches!(exit, Exit::Code(_)) && stage == MpiStage::Finalized);
             if ended_well && self.spawns.has_child_of(rank) {
                 continue;
+            }
+            let background =
+                if step::is_script(&self.launch.world) { descendants::program_names() } else { Vec::new() };
+            if succeeded && !background.is_empty() {
+                if when.elapsed() < BACKGROUND_GRACE {
+                    continue;
+                }
+                self.link.send_to_launcher(Up::Notice(format!(
+                    "the script has ended, so what it has left in the background is killed: {}. To let that finish, end \
+                     the script with `wait`",
+                    background.join(", ")
+                )));
             }
             let exit = spawned_failure.filter(|_| succeeded).unwrap_or(exit);
             self.drain_output(rank);

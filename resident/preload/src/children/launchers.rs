@@ -1,5 +1,6 @@
 //! Puts `ckpt` in the place of other launchers, whose ranks would run outside the job where no checkpoint finds them.
 
+use super::environment::{Strings, as_slice};
 use crate::{errno::keeping_errno, files::CStrPtr};
 use std::ffi::CStr;
 
@@ -20,9 +21,13 @@ const LAUNCHERS: [&str; 10] = [
 /// Returns the program to run for `path`. `ckpt` tells from its `argv[0]` whose options it is given.
 ///
 /// # Safety
-/// `path` is null or a C string.
-pub unsafe fn program_for(path: CStrPtr) -> CStrPtr {
-    if path.is_null() {
+/// `path` is null or a C string, and `arguments` is an `argv`.
+pub unsafe fn program_for(path: CStrPtr, arguments: Strings) -> CStrPtr {
+    // A lone MPICH process that spawns calls its own launcher so. Those ranks stay on its host, and so in the job.
+    // SAFETY: the caller promises it.
+    let is_for_spawning =
+        || unsafe { as_slice(arguments).get(1).is_some_and(|&word| CStr::from_ptr(word) == c"-pmi_args") };
+    if path.is_null() || is_for_spawning() {
         return path;
     }
     // SAFETY: the caller promises it.

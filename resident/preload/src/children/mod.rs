@@ -16,8 +16,8 @@ type SpawnAttributes = *const posix_spawnattr_t;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn execve(path: CStrPtr, arguments: Strings, variables: Strings) -> c_int {
-    // SAFETY: this is the caller's own argument.
-    let path = unsafe { program_for(path) };
+    // SAFETY: these are the caller's own arguments.
+    let path = unsafe { program_for(path, arguments) };
     announce_if_static(AT_FDCWD, path);
     let real = next!(execve: fn(CStrPtr, Strings, Strings) -> c_int);
     // SAFETY: these are the caller's own arguments, and an environment that is made from them.
@@ -26,8 +26,8 @@ unsafe extern "C" fn execve(path: CStrPtr, arguments: Strings, variables: String
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn execvpe(name: CStrPtr, arguments: Strings, variables: Strings) -> c_int {
-    // SAFETY: this is the caller's own argument.
-    let name = unsafe { program_for(name) };
+    // SAFETY: these are the caller's own arguments.
+    let name = unsafe { program_for(name, arguments) };
     announce_if_static(AT_FDCWD, name);
     let real = next!(execvpe: fn(CStrPtr, Strings, Strings) -> c_int);
     // SAFETY: as above.
@@ -109,8 +109,8 @@ macro_rules! define_spawn {
             arguments: Strings,
             variables: Strings,
         ) -> c_int {
-            // SAFETY: this is the caller's own argument.
-            let path = unsafe { program_for(path) };
+            // SAFETY: these are the caller's own arguments.
+            let path = unsafe { program_for(path, arguments) };
             announce_if_static(AT_FDCWD, path);
             let real = next!($name: fn(*mut pid_t, CStrPtr, FileActions, SpawnAttributes, Strings, Strings) -> c_int);
             // SAFETY: these are the caller's own arguments, and an environment that is made from them.
