@@ -16,7 +16,6 @@ mod fork;
 mod link;
 mod permit;
 mod prefix_watch;
-pub mod programs;
 mod root_link;
 mod round;
 mod startup;

@@ -5,7 +5,7 @@ use super::root_link::RootLink;
 use super::state::{Proxy, ProxyState};
 use super::tier::Levels;
 use super::uplink::StepCoordinator;
-use crate::job::{binding, cpu_baseline};
+use crate::job::{binding, cpu_baseline, programs};
 use crate::protocol::{
     message::{Ticket, ToLauncher},
     step::{self, SetUp},
@@ -41,7 +41,7 @@ impl Proxy {
         let shown = prefix.as_ref().map(|(location, _)| super::folders::show(&ticket.folders, location, &self.uplink));
         let location = shown.transpose()?;
         if image.is_none() {
-            super::programs::check(world, self.id)?;
+            programs::check(world, self.id)?;
             cpu_baseline::check_this_host(world)?;
         }
         let (Some(location), Some((_, generation))) = (location, prefix) else {

@@ -4,9 +4,9 @@ use super::{
     connection::Connection,
     events::{self, Event},
     output::{Output, RankOutput, Text},
+    parent::Parent,
     proxy::Start,
     site::Site,
-    spawn::Parent,
 };
 use crate::{
     job::{EXIT_FAILED, EXIT_TIMED_OUT, Job},

@@ -7,6 +7,7 @@ pub mod client;
 mod connection;
 mod events;
 pub mod output;
+mod parent;
 pub mod proxy;
 pub mod site;
 pub mod slots;

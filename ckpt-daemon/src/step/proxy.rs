@@ -3,10 +3,7 @@
 //! The job root starts it in the step's scratch folder, with the link to the client as its stdin.
 
 use super::site::Site;
-use crate::{
-    job::{EXIT_FAILED, binding::Binding},
-    proxy::programs,
-};
+use crate::job::{EXIT_FAILED, binding::Binding, programs};
 use anyhow::{Context, Result};
 use ckpt_abi::{
     frame,
