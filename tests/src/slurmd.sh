@@ -4,8 +4,9 @@ set -eu
 own="$1/$(hostname)" root=/sys/fs/cgroup
 
 if [ -e $root/cgroup.controllers ]; then
+    # Slurm 22.05 does not see the last controller of the list, so that must not be memory.
     mkdir -p "$root/$own/init.scope"
-    echo +memory +cpu +cpuset | tee $root/cgroup.subtree_control "$root/$1/cgroup.subtree_control"
+    echo +memory +cpu +cpuset +pids | tee $root/cgroup.subtree_control "$root/$1/cgroup.subtree_control"
     # The namespace starts at the cgroup of the moment, and Slurm looks for the root above that of pid 1.
     echo $$ >"$root/$own/cgroup.procs"
     prepare="mount -t tmpfs tmpfs $root
@@ -13,7 +14,7 @@ if [ -e $root/cgroup.controllers ]; then
         echo 1 >$root/init.scope/cgroup.procs
         mkdir -p $root/system.slice/slurmd.service
         echo $$ >$root/system.slice/slurmd.service/cgroup.procs
-        echo +memory +cpu +cpuset | tee $root/cgroup.subtree_control $root/system.slice/cgroup.subtree_control"
+        echo +memory +cpu +cpuset +pids | tee $root/cgroup.subtree_control $root/system.slice/cgroup.subtree_control"
 else
     prepare="mount -t tmpfs -o mode=755 tmpfs $root"
     for controller in memory freezer; do
