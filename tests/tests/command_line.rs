@@ -130,7 +130,7 @@ fn a_mistake_gets_one_line_and_starts_nothing() {
         ("mpirun -f hosts touch ran", "host file hosts: line 2"),
         ("ckpt run -hosts -oProxyCommand=false touch ran", "not a host name"),
         ("restart --ckpoint-nun 1", "the nearest is --ckpoint-num"),
-        ("ckpt lst", "'list'"),
+        ("ckpt lst", "the nearest is `list`"),
     ] {
         let outcome = cluster.run(line);
         outcome.assert_code(125).assert_stderr(cause);
