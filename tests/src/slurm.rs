@@ -7,7 +7,8 @@ use std::{
     thread,
 };
 
-const CGROUP_SETTINGS: &str = "ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\nIgnoreSystemd=yes\n";
+const CGROUP_SETTINGS: &str =
+    "CgroupMountpoint=/run/cgroup\nConstrainRAMSpace=yes\nConstrainSwapSpace=yes\nIgnoreSystemd=yes\n";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SlurmRelease {

@@ -25,7 +25,10 @@ fn an_older_host_takes_a_job_with_a_baseline_and_refuses_others_before_any_file_
         .assert_stderr("its CPU lacks")
         .assert_stderr("--ckpoint-cpu");
     assert_eq!(older.run("cat log").stdout, "before\nafter\n");
-    older.run("ckpt run --ckpoint-cpu x86-64-v3 true").assert_code(125).assert_stderr("its CPU is below");
+    older
+        .run("ckpt run --ckpoint-prefix other --ckpoint-cpu x86-64-v3 true")
+        .assert_code(125)
+        .assert_stderr("its CPU is below");
 
     save("--ckpoint-cpu x86-64-v2");
     older.run("restart -hosts guest2").assert_resumed_after(1).assert_checksum(&app.checksum(2));
