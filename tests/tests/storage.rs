@@ -75,7 +75,11 @@ fn keep_and_prune_free_space_beside_the_running_job() {
     job.kill();
     cluster.run("ckpt verify").assert_success().assert_stdout("checkpoint 3 is whole\ncheckpoint 4 is whole");
     let table = cluster.run("ckpt list").stdout;
-    let columns: Vec<Vec<_>> = table.lines().map(|line| line.split_whitespace().take(2).collect()).collect();
+    let columns: Vec<Vec<_>> = table
+        .lines()
+        .take_while(|line| !line.is_empty())
+        .map(|line| line.split_whitespace().take(2).collect())
+        .collect();
     assert_eq!(columns, [["NUM", "PARENT"], ["3", "2"], ["4", "3"]]);
     cluster.release();
     cluster.run("restart").assert_resumed_after(5).assert_checksum(&app.checksum(2));
