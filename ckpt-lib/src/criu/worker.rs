@@ -41,7 +41,9 @@ impl Worker {
         socket.set_read_timeout(Some(PROGRESS_POLL_INTERVAL))?;
         let early_output = File::create(early_output_path())?;
         let mut command = Command::new(&criu.program);
-        command.args(["--no-default-config", "swrk", "3"]).current_dir("/");
+        // A restart compares processors itself. CRIU's check would refuse one without `xsave` even to a job that has a
+        // baseline, and only after files were rolled back.
+        command.args(["--no-default-config", "--cpu-cap=none", "swrk", "3"]).current_dir("/");
         // CRIU keeps what it has learnt of the kernel in XDG_RUNTIME_DIR.
         command.env("XDG_RUNTIME_DIR", paths::WORK).env("LD_PRELOAD", install_shim()?).env_remove("CRIU_CONFIG_FILE");
         command.stdin(Stdio::null()).stdout(early_output.try_clone()?).stderr(early_output);

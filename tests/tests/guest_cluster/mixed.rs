@@ -30,8 +30,14 @@ fn an_older_host_takes_a_job_with_a_baseline_and_refuses_others_before_any_file_
         .assert_code(125)
         .assert_stderr("its CPU is below");
 
-    save("--ckpoint-cpu x86-64-v2");
-    older.run("restart -hosts guest2").assert_resumed_after(1).assert_checksum(&app.checksum(2));
+    // Two nodes have connections between them.
+    save("--ckpoint-cpu x86-64-v2 -launcher fork -hosts one,two");
+    older.hold_at(2);
+    let mut job = older.start("restart -hosts guest2");
+    job.wait_for_step(2);
+    stop(&older, job);
+    older.hold_at(u64::MAX);
+    older.run("restart").assert_resumed_after(2).assert_checksum(&app.checksum(2));
 
     let report = older.run("ckpt doctor -hosts guest1,guest2");
     report.assert_success().assert_stdout("x86-64-v2").assert_stdout("ptrace-rseq");
