@@ -42,6 +42,9 @@ fn lacking_features(context: &CheckContext) -> Result<BTreeSet<&'static str>> {
             let call = NEWER_CALLS.iter().find(|(number, _)| *number == waits_in && !kernel::has_system_call(waits_in));
             lacking.extend(call.map(|(_, name)| name));
         }
+        if kernel::GUARD_REGIONS.is_available() && kernel::DROPPABLE_MEMORY.is_available() {
+            continue;
+        }
         let (has_guards, has_droppable) = images::edit_address_space(context.criu_images, process.pid, |space| {
             (space.has_guard_region(), space.has_droppable_area())
         })?;
