@@ -60,9 +60,8 @@ fn read_links(mut reader: impl Read, step_nodes: &HashMap<NodeId, NodeId>, event
         };
         let pending: &mut Vec<u8> = &mut received[node as usize];
         pending.extend_from_slice(&bytes);
-        while let Some(&header) = pending.first_chunk() {
-            let end = frame::HEADER_BYTES + frame::body_length(header)?;
-            let Some(body) = pending.get(frame::HEADER_BYTES..end) else { break };
+        while let Some(body) = frame::first_body(pending)? {
+            let end = frame::HEADER_BYTES + body.len();
             let _ = events.send(Event::FromRoot(node, frame::from_bytes(body)?));
             pending.drain(..end);
         }

@@ -80,8 +80,7 @@ impl Decryptor {
 
     /// Gives out the next frame, if all of it has arrived.
     pub fn take_frame<M: DeserializeOwned>(&mut self) -> io::Result<Option<M>> {
-        let Some((&header, rest)) = self.plaintext[self.taken..].split_first_chunk() else { return Ok(None) };
-        let Some(body) = rest.get(..frame::body_length(header)?) else { return Ok(None) };
+        let Some(body) = frame::first_body(&self.plaintext[self.taken..])? else { return Ok(None) };
         let message = frame::from_bytes(body)?;
         self.taken += frame::HEADER_BYTES + body.len();
         if self.taken == self.plaintext.len() {

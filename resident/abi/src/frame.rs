@@ -36,6 +36,12 @@ pub fn body_length(header: [u8; HEADER_BYTES]) -> io::Result<usize> {
     within_limit(u32::from_le_bytes(header) as usize)
 }
 
+/// Returns the body of the frame that `bytes` start with, if all of it is there.
+pub fn first_body(bytes: &[u8]) -> io::Result<Option<&[u8]>> {
+    let Some((&header, rest)) = bytes.split_first_chunk() else { return Ok(None) };
+    Ok(rest.get(..body_length(header)?))
+}
+
 /// Writes one frame.
 pub fn write<T: Serialize>(stream: &mut impl Write, message: &T) -> io::Result<()> {
     stream.write_all(&encode(message)?)

@@ -50,11 +50,8 @@ impl Channel {
 
     /// Takes the body of the first frame received, if all of it has come.
     pub fn take_frame(&mut self) -> io::Result<Option<Vec<u8>>> {
-        let Some(header) = self.received.first_chunk() else { return Ok(None) };
-        let end = frame::HEADER_BYTES + frame::body_length(*header)?;
-        if self.received.len() < end {
-            return Ok(None);
-        }
+        let Some(body) = frame::first_body(&self.received)? else { return Ok(None) };
+        let end = frame::HEADER_BYTES + body.len();
         Ok(Some(self.received.drain(..end).skip(frame::HEADER_BYTES).collect()))
     }
 
