@@ -1,6 +1,6 @@
 //! The job root and the preloaded libraries, carried inside `ckpt`.
 
-use ckpt_abi::paths;
+use ckpt_abi::{fabric, paths};
 use std::{
     fs::{File, Permissions},
     io::{self, Write},
@@ -20,11 +20,18 @@ pub const CRIU_SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libckpt_c
 
 /// Writes the job root and the job's libraries into `scratch`, under the names in `ckpt_abi::paths`.
 pub fn install(scratch: &Path) -> io::Result<()> {
-    for (name, bytes) in FILES {
-        let mut file = File::create_new(scratch.join(name))?;
-        file.write_all(bytes)?;
-        // The mode must not depend on the umask, because CRIU compares a mapped file's mode at a restore.
-        file.set_permissions(Permissions::from_mode(0o700))?;
-    }
-    Ok(())
+    FILES.iter().try_for_each(|(name, bytes)| install_file(&scratch.join(name), bytes))
+}
+
+/// Writes the stand-in libfabric into the sandbox's scratch folder. Only jobs that use it have it.
+pub(crate) fn install_fabric() -> io::Result<()> {
+    let bytes = include_bytes!(concat!(env!("OUT_DIR"), "/libckpt_fabric.so"));
+    install_file(&Path::new(paths::SCRATCH).join(fabric::LIBRARY), bytes)
+}
+
+fn install_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = File::create_new(path)?;
+    file.write_all(bytes)?;
+    // The mode must not depend on the umask, because CRIU compares a mapped file's mode at a restore.
+    file.set_permissions(Permissions::from_mode(0o700))
 }

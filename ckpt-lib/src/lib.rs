@@ -7,7 +7,7 @@
 //!
 //! | Modules | Their job |
 //! |---|---|
-//! | [`memory`], [`files`], [`ipc`], [`tcp`], [`pipes`], [`gpu`], `descriptors`, `threads`, `corrections` | The resources, each with its save and its restore |
+//! | [`memory`], [`files`], [`ipc`], [`tcp`], [`fabric`], [`pipes`], [`gpu`], `descriptors`, `threads`, `corrections` | The resources, each with its save and its restore |
 //! | `audit` | Finding what no resource can save |
 //! | [`sandbox`], [`job_root`], [`freeze`], [`criu`] | The job's processes: enclosing, starting, holding and dumping them |
 //! | [`coordinator`] | What the launcher does for a node during a step |
@@ -23,6 +23,7 @@ pub mod criu;
 mod descriptors;
 pub mod doubt;
 pub mod embedded;
+pub mod fabric;
 pub mod files;
 pub mod freeze;
 pub mod gpu;

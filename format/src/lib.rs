@@ -39,6 +39,7 @@ pub mod corrections;
 pub mod descriptors;
 mod envelope;
 mod error;
+pub mod fabric;
 pub mod files;
 pub mod finished;
 pub mod gpu;

@@ -3,6 +3,7 @@
 use super::values::{self, Mapping, StdinRank, Universe, Words};
 use crate::job::{Starter, binding::Binding, settings::Interval};
 use ckpt_abi::message::Mpi;
+use ckpt_lib::fabric::NetworkChoice;
 use ckpt_lib::{doubt::Doubt, host::Baseline};
 use clap::{ArgGroup, Args, ValueHint, builder::BoolishValueParser};
 use std::{
@@ -90,6 +91,9 @@ pub struct CheckpointOptions {
     /// Save the state of NVIDIA GPUs, and keep libraries from sharing their memory; not yet run on a real GPU
     #[arg(long, switch = true)]
     pub ckpoint_gpu: Option<bool>,
+    /// The network between hosts; auto takes RDMA if every host has it [default: auto]
+    #[arg(long, value_name = "KIND", value_parser = values::network())]
+    pub ckpoint_network: Option<NetworkChoice>,
     /// The checkpointing library; blcr is taken to mean criu
     #[arg(long, value_name = "NAME", value_parser = ["criu", "blcr"])]
     pub ckpointlib: Option<String>,

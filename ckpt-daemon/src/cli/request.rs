@@ -9,6 +9,7 @@ use super::{
     rank_environment,
     values::Universe,
 };
+use crate::mpi::PROVIDER_VARIABLE;
 use crate::{
     hosts::{self, MAX_RANKS},
     job::{
@@ -139,6 +140,7 @@ pub fn request(
         deadline: recovery.ckpoint_deadline,
         accepted: Doubts::all_if(checkpoints.force).iter().chain(checkpoints.ckpoint_accept.iter().copied()).collect(),
         visible_gpus: variables.get(VISIBLE_DEVICES_VARIABLE).map(|list| list.to_string_lossy().into_owned()),
+        providers: variables.get(PROVIDER_VARIABLE).map(|list| list.to_string_lossy().into_owned()),
         trust_owner: global.trust_owner,
         shares_folder: false,
         quiet: global.quiet,
@@ -160,6 +162,7 @@ fn settings(LaunchOptions { hosts, checkpoints, recovery }: &LaunchOptions) -> R
         save: Some(save).filter(|paths| !paths.is_empty()),
         file_limit: checkpoints.ckpoint_file_limit,
         gpu: checkpoints.ckpoint_gpu,
+        network: checkpoints.ckpoint_network,
         mtbf: recovery.ckpoint_mtbf,
         on_term: recovery.ckpoint_on_term,
         heartbeat: recovery.ckpoint_heartbeat,

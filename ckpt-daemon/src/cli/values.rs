@@ -10,6 +10,7 @@ use crate::{
     },
 };
 use ckpt_abi::message::Mpi;
+use ckpt_lib::fabric::NetworkChoice;
 use ckpt_lib::{doubt::Doubt, host::Baseline};
 use clap::builder::{OsStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use std::{
@@ -215,6 +216,14 @@ pub fn assignment() -> impl TypedValueParser<Value = (OsString, OsString)> {
 pub fn baseline() -> impl TypedValueParser<Value = Baseline> {
     let names = PossibleValuesParser::new(Baseline::ALL.map(Baseline::name));
     names.try_map(|name| Baseline::ALL.into_iter().find(|level| level.name() == name).ok_or("there is no such level"))
+}
+
+pub fn network() -> impl TypedValueParser<Value = NetworkChoice> {
+    PossibleValuesParser::new(["auto", "tcp", "rdma"]).map(|name| match name.as_str() {
+        "tcp" => NetworkChoice::Tcp,
+        "rdma" => NetworkChoice::Rdma,
+        _ => NetworkChoice::Auto,
+    })
 }
 
 pub fn doubt() -> impl TypedValueParser<Value = Doubt> {

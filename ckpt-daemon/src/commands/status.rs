@@ -47,6 +47,7 @@ fn describe_idle_prefix(store: &Store, as_json: bool) -> anyhow::Result<String> 
 
 fn table(status: &Status) -> String {
     let phase = status.phase.as_ref().map_or(String::new(), |phase| format!(" ({phase})"));
+    let provider = status.provider.as_ref().map_or(String::new(), |name| format!(" (libfabric's {name} provider)"));
     let last = status.last_checkpoint.zip(status.last_checkpoint_time.as_ref());
     let next = match status.next_checkpoint_seconds {
         Some(left) => format!("in {}", span(left)),
@@ -57,6 +58,7 @@ fn table(status: &Status) -> String {
         ("command", status.command.clone()),
         ("launcher", format!("pid {} on {}, for {}", status.pid, status.host, span(status.running_seconds))),
         ("state", format!("{}{phase}", status.state)),
+        ("network", format!("{}{provider}", status.network)),
         ("last checkpoint", last.map_or("none".into(), |(num, time)| format!("{num}, at {time}"))),
         ("next checkpoint", next),
         ("work at risk", span(status.work_at_risk_seconds)),

@@ -288,9 +288,7 @@ impl PrefixState {
 
     fn prepare_job(&mut self, mut job: Box<Job>) -> Result<Opened> {
         job.world.id = hex::encode(ckpt_lib::secret::random::<8>()?);
-        for notice in mpi::prepare(&mut job, &self.settings)? {
-            self.console.say(notice);
-        }
+        mpi::prepare(&mut job, &self.settings)?;
         let (folders, relocation) = match self.find_moved_launch(&job)? {
             Some(moved) => moved,
             None => (Folders::of_new_job(&job.world, self.launch_site()), Relocation::default()),

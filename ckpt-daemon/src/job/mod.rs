@@ -186,6 +186,8 @@ pub struct Request {
     pub accepted: Doubts,
     /// The launcher's `CUDA_VISIBLE_DEVICES`, which a restart uses on hosts that have none of their own.
     pub visible_gpus: Option<String>,
+    /// The launcher's `FI_PROVIDER`, which a restart prefers to the job's own.
+    pub providers: Option<String>,
     /// `--trust-owner`: accept another user's checkpoint.
     pub trust_owner: bool,
     /// The launch says nothing of checkpoints, so it may run beside others like it.

@@ -1,6 +1,7 @@
 //! The settings that are stored with a checkpoint, and that a restart may override.
 
 use crate::folders::FolderMap;
+use ckpt_lib::fabric::NetworkChoice;
 use serde::{Deserialize, Serialize};
 use std::{ffi::OsString, time::Duration};
 
@@ -20,6 +21,7 @@ pub struct Settings {
     pub file_limit: Option<u64>,
     /// `--ckpoint-gpu`: whether the state of GPUs is saved.
     pub gpu: Option<bool>,
+    pub network: Option<NetworkChoice>,
     /// `--ckpoint-mtbf`: the mean time between failures, from which `Interval::Auto` is worked out.
     pub mtbf: Option<Duration>,
     /// `--ckpoint-on-term`: SIGTERM means "checkpoint and stop".
@@ -71,6 +73,7 @@ impl Settings {
             save: self.save.or(recorded.save),
             file_limit: self.file_limit.or(recorded.file_limit),
             gpu: self.gpu.or(recorded.gpu),
+            network: self.network.or(recorded.network),
             mtbf: self.mtbf.or(recorded.mtbf),
             on_term: self.on_term.or(recorded.on_term),
             heartbeat: self.heartbeat.or(recorded.heartbeat),

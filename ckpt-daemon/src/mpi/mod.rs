@@ -2,9 +2,11 @@
 
 mod detect;
 pub mod hub;
+mod network;
 #[cfg(test)]
 mod tests;
 mod transports;
+mod variables;
 
 use crate::job::{Job, settings::Settings};
 use anyhow::{Result, bail, ensure};
@@ -14,13 +16,15 @@ use ckpt_abi::{
 };
 use ckpt_lib::host;
 pub use detect::may_spawn;
-use std::{fs, path::Path};
-use transports::{Transports, set_default};
+pub use network::{PROVIDER_VARIABLE, choose_network};
+use std::path::Path;
+use transports::Transports;
+use variables::set_default;
 
-/// Prepares a job for its first launch, and returns notices for the user.
+/// Prepares a job for its first launch. [`choose_network`] does the rest, once the hosts are known.
 ///
 /// It decides `world.mpi`, adds transport variables to the programs, and refuses settings that rule checkpoints out.
-pub fn prepare(job: &mut Job, settings: &Settings) -> Result<Vec<String>> {
+pub fn prepare(job: &mut Job, settings: &Settings) -> Result<()> {
     let world = &mut job.world;
     let found: Vec<_> = world.programs.iter().map(detect::library_of).collect();
     if world.mpi == Mpi::Unknown {
@@ -54,11 +58,10 @@ pub fn prepare(job: &mut Job, settings: &Settings) -> Result<Vec<String>> {
         }
         if job.checkpoints {
             transports.restrict(program)?;
+            network::check(program, world.mpi)?;
         }
     }
-
-    let idle_devices = if job.checkpoints && world.nodes.len() > 1 { rdma_devices() } else { Vec::new() };
-    Ok(unused_rdma_notice(&idle_devices).into_iter().collect())
+    Ok(())
 }
 
 /// With its default method, Open MPI 5 finds no route to another world's rank that has the same address.
@@ -77,21 +80,4 @@ pub fn check_restart_host(world: &World, ranks: usize) -> Result<()> {
          CKPT_DISABLE_KERNEL_FEATURES=cross-memory-attach does without it"
     );
     Ok(())
-}
-
-fn rdma_devices() -> Vec<String> {
-    let devices = ["/sys/class/infiniband", "/sys/class/cxi"].into_iter().flat_map(fs::read_dir).flatten().flatten();
-    let mut names: Vec<_> = devices.map(|device| device.file_name().to_string_lossy().into_owned()).collect();
-    names.sort();
-    names
-}
-
-fn unused_rdma_notice(devices: &[String]) -> Option<String> {
-    (!devices.is_empty()).then(|| {
-        format!(
-            "RDMA cannot be checkpointed, so ranks on different hosts talk over TCP and not through {}. \
-             -iface picks the network; --no-ckpoint runs with RDMA and no checkpoints",
-            devices.join(", ")
-        )
-    })
 }

@@ -1,46 +1,18 @@
-//! Keeps MPI libraries to shared memory within a node and TCP between nodes, through their variables.
+//! Keeps MPI libraries from the transports that cannot be checkpointed, through their variables.
 
-use anyhow::{Result, bail};
+use super::variables::{TransportList, exclude, refuse, require_one_of, set_default, setting, words};
+use anyhow::Result;
 use ckpt_abi::{
     call::NETMOD_VARIABLE,
     message::{Mpi, Program},
 };
-use std::ffi::OsStr;
 
-/// A variable that lists what a library may use or, after a `^`, what it may not.
-struct TransportList {
-    name: &'static str,
-    /// The transports that can be checkpointed, all of which are chosen if the user sets nothing.
-    defaults: &'static [&'static str],
-    /// The other words that the user may give, each with the word that it is narrowed to.
-    synonyms: &'static [(&'static str, &'static str)],
-}
-
-impl TransportList {
-    fn meaning<'a>(&self, word: &'a str) -> &'a str {
-        self.synonyms.iter().find(|(synonym, _)| *synonym == word).map_or(word, |(_, meant)| meant)
-    }
-}
-
-const MPICH_LISTS: [TransportList; 2] = [
-    // UCX's "sm" also includes System V segments and kernel modules, and its "cuda" IPC handles. Both are narrowed.
-    TransportList {
-        name: "UCX_TLS",
-        defaults: &["tcp", "posix", CMA, "self", CUDA_COPY],
-        synonyms: &[("sm", "posix"), ("shm", "posix"), ("mm", "posix"), ("cuda", CUDA_COPY), (CUDA_COPY, CUDA_COPY)],
-    },
-    TransportList {
-        name: "FI_PROVIDER",
-        defaults: &["tcp"],
-        synonyms: &[("tcp;ofi_rxm", "tcp;ofi_rxm"), ("sockets", "sockets"), ("net", "net")],
-    },
-];
-
-const OPEN_MPI_LISTS: [TransportList; 2] = [
-    TransportList { name: "OMPI_MCA_pml", defaults: &["ob1"], synonyms: &[] },
-    // Open MPI 5 renamed vader to sm, and knows both names.
-    TransportList { name: "OMPI_MCA_btl", defaults: &["self", "vader", "tcp"], synonyms: &[("sm", "vader")] },
-];
+/// UCX's "sm" also includes System V segments and kernel modules, and its "cuda" IPC handles. Both are narrowed.
+const UCX_TRANSPORTS: TransportList = TransportList {
+    name: "UCX_TLS",
+    defaults: &["tcp", "posix", CMA, "self", CUDA_COPY],
+    synonyms: &[("sm", "posix"), ("shm", "posix"), ("mm", "posix"), ("cuda", CUDA_COPY), (CUDA_COPY, CUDA_COPY)],
+};
 
 /// The name of cross-memory attach, by which one rank copies straight out of another's memory.
 const CMA: &str = "cma";
@@ -50,11 +22,9 @@ const SINGLE_COPY: &str = "OMPI_MCA_btl_vader_single_copy_mechanism";
 
 /// The variables that turn off something that cannot be checkpointed. The first value is the default, and the
 /// others are accepted too.
-const MPICH_FIXED: [(&str, &[&str]); 3] = [
+const MPICH_FIXED: [(&str, &[&str]); 2] = [
     // UCX would reach its segments through /proc, by descriptors of files that it has unlinked.
     ("UCX_POSIX_USE_PROC_LINK", &["n", "no", "0", "off"]),
-    // libfabric would watch memory through a userfaultfd.
-    ("FI_MR_CACHE_MONITOR", &["disabled", "memhooks"]),
     ("MPIR_CVAR_CH4_XPMEM_ENABLE", &["0", "no", "false", "off"]),
 ];
 
@@ -104,6 +74,8 @@ impl Transports {
     pub fn restrict(&self, program: &mut Program) -> Result<()> {
         // These components of hwloc would leave a GPU's device or a display open.
         set_default(program, "HWLOC_COMPONENTS", "-opencl,-cuda,-nvml,-rsmi,-levelzero,-gl");
+        // libfabric would watch memory through a userfaultfd.
+        require_one_of(program, "FI_MR_CACHE_MONITOR", &["memhooks", "disabled"])?;
         if self.gpus {
             for (name, value) in GPU_DEFAULTS {
                 set_default(program, name, value);
@@ -121,9 +93,13 @@ impl Transports {
     }
 
     fn restrict_mpich(&self, program: &mut Program) -> Result<()> {
-        for list in &MPICH_LISTS {
-            self.narrow(program, list)?;
-        }
+        let is_on_offer = |word: &str| match word {
+            CMA => self.cross_memory_attach,
+            CUDA_COPY => self.gpus,
+            _ => true,
+        };
+        let transports = UCX_TRANSPORTS.narrow(program, is_on_offer)?;
+        program.env.push((UCX_TRANSPORTS.name.into(), transports.join(",").into()));
         // An RDMA port is written as in "mlx5_0:1". Given only those, UCX would find no device for TCP.
         if let Some(devices) = setting(program, "UCX_NET_DEVICES")
             && words(&devices).all(|word| word.contains(':'))
@@ -142,9 +118,6 @@ impl Transports {
     }
 
     fn restrict_open_mpi(&self, program: &mut Program) -> Result<()> {
-        for list in &OPEN_MPI_LISTS {
-            self.narrow(program, list)?;
-        }
         exclude(program, "OMPI_MCA_osc", &["ucx", "portals4"])?;
         exclude(program, "OMPI_MCA_coll", &["ucc", "hcoll", "portals4"])?;
         // The netlink method asks the kernel for a route to a peer's original address, which a move can take away.
@@ -164,32 +137,6 @@ impl Transports {
         }
         exclude(program, "OMPI_MCA_smsc", &unusable)
     }
-
-    /// Sets a list's variable to the part of the user's setting that can be checkpointed, or refuses the setting.
-    fn narrow(&self, program: &mut Program, list: &TransportList) -> Result<()> {
-        let is_on_offer = |word: &&str| match *word {
-            CMA => self.cross_memory_attach,
-            CUDA_COPY => self.gpus,
-            _ => true,
-        };
-        let usable: Vec<_> = list.defaults.iter().copied().filter(is_on_offer).collect();
-        // With no setting, the user has excluded nothing.
-        let given = setting(program, list.name).filter(|given| given != "all").unwrap_or_else(|| "^".into());
-        let chosen: Vec<_> = match given.strip_prefix('^') {
-            Some(unwanted) => usable
-                .iter()
-                .copied()
-                .filter(|&word| !words(unwanted).any(|other| list.meaning(other) == word))
-                .collect(),
-            None => words(&given).map(|word| list.meaning(word)).collect(),
-        };
-        let can_be_saved = |word: &&str| usable.contains(word) || list.synonyms.iter().any(|(_, meant)| meant == word);
-        if chosen.is_empty() || !chosen.iter().all(can_be_saved) {
-            return refuse(list.name, &given, &usable.join(","));
-        }
-        program.env.push((list.name.into(), chosen.join(",").into()));
-        Ok(())
-    }
 }
 
 /// Whether [`Transports::restrict`] has left cross-memory attach to `program`.
@@ -197,54 +144,4 @@ pub fn has_cross_memory_attach(program: &Program) -> bool {
     let names_it =
         |name| setting(program, name).map(|list| words(list.trim_start_matches('^')).any(|word| word == CMA));
     names_it("UCX_TLS") == Some(true) || names_it("OMPI_MCA_smsc") == Some(false)
-}
-
-/// Sets a variable unless the user has set it.
-pub fn set_default(program: &mut Program, name: &str, value: impl AsRef<OsStr>) {
-    if program.variable(name).is_none() {
-        program.env.push((name.into(), value.as_ref().into()));
-    }
-}
-
-/// Sets a variable to the first of `values`, unless the user has given one of them. Any other value is refused.
-fn require_one_of(program: &mut Program, name: &str, values: &[&str]) -> Result<()> {
-    match setting(program, name) {
-        None => program.env.push((name.into(), values[0].into())),
-        Some(given) if values.contains(&given.to_lowercase().as_str()) => {}
-        Some(given) => return refuse(name, &given, values[0]),
-    }
-    Ok(())
-}
-
-/// Keeps Open MPI from the `unusable` components of a framework, whose others are all fine.
-fn exclude(program: &mut Program, name: &str, unusable: &[&str]) -> Result<()> {
-    let given = setting(program, name).unwrap_or_else(|| "^".into());
-    match given.strip_prefix('^') {
-        Some(unwanted) => {
-            let all: Vec<_> =
-                words(unwanted).filter(|word| !unusable.contains(word)).chain(unusable.iter().copied()).collect();
-            program.env.push((name.into(), format!("^{}", all.join(",")).into()));
-        }
-        None if words(&given).any(|word| unusable.contains(&word)) => {
-            return refuse(name, &given, &format!("^{}", unusable.join(",")));
-        }
-        None => {}
-    }
-    Ok(())
-}
-
-/// Returns a variable's value without the space around it. An empty value counts as unset.
-fn setting(program: &Program, name: &str) -> Option<String> {
-    program.variable(name).map(|value| value.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
-}
-
-fn words(list: &str) -> impl Iterator<Item = &str> {
-    list.split(',').map(str::trim).filter(|word| !word.is_empty())
-}
-
-fn refuse(name: &str, given: &str, usable: &str) -> Result<()> {
-    bail!(
-        "with {name}={given} the job could not be checkpointed; no rank was started. \
-         Unset it, set it to {usable}, or run without checkpoints (--no-ckpoint)"
-    )
 }

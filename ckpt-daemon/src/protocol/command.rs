@@ -89,6 +89,10 @@ pub struct Status {
     /// What the round under way is doing.
     pub phase: Option<String>,
     pub nodes: Vec<NodeStatus>,
+    /// What ranks on different hosts talk over: `tcp` or `rdma`.
+    pub network: String,
+    /// libfabric's provider, if ranks use one through the stand-in.
+    pub provider: Option<String>,
     pub running_seconds: f64,
     pub restarts: u32,
     pub last_checkpoint: Option<u64>,

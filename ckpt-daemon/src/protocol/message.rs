@@ -76,6 +76,8 @@ pub enum ToLauncher {
     Share(ByteBuf),
     /// A warning for the user.
     Notice(String),
+    /// A rank has opened a libfabric provider beneath the stand-in.
+    Provider(ProviderInUse),
     /// A message from the job root.
     Job(Up),
     Heartbeat {
@@ -92,4 +94,18 @@ pub enum ToLauncher {
     Terminated,
     /// The node cannot go on: its job root has died, say.
     Lost(String),
+}
+
+/// What carries the messages of ranks that have the stand-in libfabric.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProviderInUse {
+    pub name: String,
+    /// The device or network interface.
+    pub domain: String,
+}
+
+impl ProviderInUse {
+    pub fn is_rdma(&self) -> bool {
+        !self.name.starts_with(ckpt_abi::fabric::TCP)
+    }
 }

@@ -109,6 +109,8 @@ pub struct SetUp {
     pub settings: Settings,
     /// The launcher's `CUDA_VISIBLE_DEVICES`.
     pub visible_gpus: Option<String>,
+    /// The launcher's `FI_PROVIDER`.
+    pub providers: Option<String>,
     /// The prefix and its lease's generation. It is `None` under `--no-ckpoint`, and a dry run has no generation.
     pub prefix: Option<(Location, Option<u64>)>,
     /// The node's image, if this is a restart.

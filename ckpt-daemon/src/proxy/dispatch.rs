@@ -21,7 +21,16 @@ pub fn serve(
 ) -> anyhow::Result<()> {
     let (Step::SetUp(set_up), coordinator) = steps.recv()? else { return Err(StepError::OutOfTurn.into()) };
     let id = coordinator.this_node();
-    let mut proxy = Proxy { id, set_up, uplink, root_queue, prefix: None, levels: None, state: ProxyState::Down };
+    let mut proxy = Proxy {
+        id,
+        set_up,
+        uplink,
+        root_queue,
+        prefix: None,
+        levels: None,
+        uses_stand_in: false,
+        state: ProxyState::Down,
+    };
     let outcome = proxy.set_up(ticket, scratch, &coordinator).map(|contact| proxy.set_up.answer(contact));
     proxy.answer(outcome, &coordinator);
     for (step, coordinator) in steps {

@@ -11,6 +11,7 @@
 mod connect;
 mod dispatch;
 mod error;
+mod fabric;
 mod folders;
 mod fork;
 mod link;

@@ -72,14 +72,21 @@ impl Proxy {
     /// Connects to the other proxies, and makes the node's resources.
     pub fn meet(&mut self, contacts: Vec<Option<Contact>>, coordinator: &StepCoordinator) -> Result<(), StepError> {
         // The network stays in the state if this fails, or its closed port would fail the other nodes too.
-        match &mut self.state {
+        let plan = match &mut self.state {
             ProxyState::Unsandboxed { .. } => return Ok(()),
             ProxyState::Listening { network, saved, .. } => {
+                let spans_hosts = contacts
+                    .iter()
+                    .flatten()
+                    .zip(contacts.iter().flatten().skip(1))
+                    .any(|(one, next)| !one.is_on_host_of(next));
                 let sockets = saved.as_ref().map(|saved| saved.record().tcp.clone().into());
                 network.meet_nodes(contacts, sockets, coordinator)?;
+                super::fabric::plan_network(&self.set_up, saved.as_deref(), spans_hosts, coordinator)?
             }
             _ => return Err(StepError::OutOfTurn),
-        }
+        };
+        self.uses_stand_in = plan.uses_stand_in();
         let store = self.prefix.clone().ok_or(StepError::OutOfTurn)?;
         let (criu, network, saved) = match take(&mut self.state) {
             ProxyState::Listening { criu, network, saved } => (criu, *network, saved),
@@ -87,8 +94,9 @@ impl Proxy {
         };
         let file_policy = self.file_policy(&store);
         let gpu = self.gpu_config();
-        let config = ResourceConfig { store, file_policy, rollback_planner: plan_rollback, network, gpu };
-        let node = EmptyNode::new(criu, config, self.set_up.settings.stall_timeout());
+        let fabric = self.fabric_config(plan);
+        let config = ResourceConfig { store, file_policy, rollback_planner: plan_rollback, network, gpu, fabric };
+        let node = EmptyNode::new(criu, config, self.set_up.settings.stall_timeout())?;
         self.state = match saved {
             Some(saved) => ProxyState::ReadyToCheck(node, saved),
             None => ProxyState::ReadyToLaunch(node),
@@ -206,13 +214,17 @@ impl Proxy {
             survives_deaths: world.survive_deaths,
             iface: settings.iface.clone(),
             saves_gpus: settings.saves_gpus(),
+            uses_stand_in: self.uses_stand_in,
             scratch: scratch.into(),
         };
         site.install(world).with_context(|| format!("cannot write to {}", scratch.display()))
     }
 
     fn launch_message(&self, cpus: Vec<Vec<usize>>, scratch: PathBuf, sandboxed: bool) -> ToRoot {
-        let world = self.set_up.world.clone();
+        let mut world = self.set_up.world.clone();
+        if sandboxed {
+            crate::mpi::choose_network(&mut world, self.uses_stand_in);
+        }
         ToRoot::Launch(Box::new(Launch { world, node: self.id, cpus, scratch: scratch.into(), sandboxed }))
     }
 

@@ -23,6 +23,8 @@ pub struct Proxy {
     pub prefix: Option<Store>,
     /// Where images go, once that is open. It outlasts a failed step, so that it can still be drained.
     pub levels: Option<Levels>,
+    /// Whether ranks get the stand-in libfabric. This is known once the nodes have met.
+    pub uses_stand_in: bool,
     pub state: ProxyState,
 }
 

@@ -19,6 +19,9 @@ pub fn entry(notice: &Notice, prefix: &Location, slurm_job: Option<String>) -> O
         Notice::Restarted { num, hosts, took, .. } => json!({
             "event": "restart", "num": num, "hosts": hosts, "seconds": took.as_secs_f64(), "slurm_job": slurm_job,
         }),
+        Notice::Network(provider) => json!({
+            "event": "network", "network": wording::network(Some(provider)), "provider": provider.name,
+        }),
         Notice::CheckpointComplete(summary) => json!({
             "event": "checkpoint", "num": summary.num, "parent": summary.parent,
             "memory_bytes": summary.memory_bytes, "stored_bytes": summary.stored_bytes,

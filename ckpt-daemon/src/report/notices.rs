@@ -82,6 +82,12 @@ pub fn message(notice: &Notice, prefix: &Location) -> Option<Message> {
             },
             wording::hosts(hosts)
         )),
+        Notice::Network(provider) => Info(format!(
+            "ranks talk over {}: libfabric's {} provider, on {}",
+            wording::network(Some(provider)).to_uppercase(),
+            provider.name,
+            provider.domain
+        )),
         Notice::FromNode { host, text } => Warning(wording::causes([(Some(host.as_str()), text.as_str())])),
         Notice::FromStarter(line) => Warning(line.clone()),
 

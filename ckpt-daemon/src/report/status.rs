@@ -38,6 +38,8 @@ fn status(job: JobStatus) -> Status {
         state: state.into(),
         phase: job.phase.map(|phase| problems::phase(phase).into()),
         nodes: job.nodes.into_iter().map(node).collect(),
+        network: wording::network(job.provider.as_ref()).into(),
+        provider: job.provider.map(|provider| provider.name),
         running_seconds: job.running_for.as_secs_f64(),
         restarts: job.restarts,
         last_checkpoint: job.last_checkpoint.map(|(num, _)| num),

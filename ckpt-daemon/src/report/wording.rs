@@ -1,5 +1,6 @@
 //! Puts causes, exits and times into words.
 
+use crate::protocol::message::ProviderInUse;
 use ckpt_abi::message::Exit;
 use nix::sys::signal::Signal;
 use std::{collections::HashMap, ffi::OsString, time::Duration};
@@ -57,6 +58,11 @@ pub fn exit(exit: Exit) -> String {
             Err(_) => format!("was killed by signal {number}"),
         },
     }
+}
+
+/// The word of `--ckpoint-network` for what is in use.
+pub fn network(provider: Option<&ProviderInUse>) -> &'static str {
+    if provider.is_some_and(ProviderInUse::is_rdma) { "rdma" } else { "tcp" }
 }
 
 /// A command line as it could be typed, with a colon between its sections.

@@ -82,8 +82,10 @@ pub fn run(Step { mut job, timeout, parent }: Step, site: &Site) -> Result<u8> {
     job.world.id = hex::encode(ckpt_lib::secret::random::<8>()?);
     job.world.shield_sigterm = std::env::var_os(SIGTERM_GUARD_VARIABLE).is_some();
     job.checkpoints = site.is_sandboxed;
-    // The job's launcher has given the same notices.
     mpi::prepare(&mut job, &site.settings())?;
+    if site.is_sandboxed {
+        mpi::choose_network(&mut job.world, site.uses_stand_in);
+    }
     let mut start = Start::new(job.world.clone(), job.binding, job.reports_bindings, site)?;
 
     let (sender, events) = crossbeam_channel::unbounded();

@@ -31,6 +31,9 @@ pub struct Site {
     pub survives_deaths: bool,
     pub iface: Option<String>,
     pub saves_gpus: bool,
+    /// Whether ranks get the stand-in libfabric.
+    #[serde(default)]
+    pub uses_stand_in: bool,
     #[serde(skip)]
     pub scratch: PathBuf,
 }

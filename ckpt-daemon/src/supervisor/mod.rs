@@ -337,6 +337,7 @@ impl Supervisor {
         let context = &self.context;
         let latest = context.history.latest.as_ref().map(|latest| &latest.manifest);
         JobStatus {
+            provider: None,
             command: Vec::new(),
             stage: JobStage::Ending,
             phase: None,

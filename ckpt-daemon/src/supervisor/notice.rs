@@ -5,6 +5,7 @@ use super::{
     round::Phase,
     same_job::JobDifference,
 };
+use crate::protocol::message::ProviderInUse;
 use crate::{
     folders::{FolderDoubt, FolderMap},
     job::{CommandLine, EXIT_FAILED, EXIT_TIMED_OUT, JobMismatch, OutputLengths},
@@ -60,6 +61,8 @@ pub enum Notice {
         hosts: BTreeSet<String>,
         took: Duration,
     },
+    /// Ranks have begun to use this provider.
+    Network(ProviderInUse),
     /// A proxy or a job root has a warning.
     FromNode {
         host: String,
@@ -296,6 +299,7 @@ pub struct JobStatus {
     /// The phase of the round under way.
     pub phase: Option<Phase>,
     pub nodes: Vec<NodeReport>,
+    pub provider: Option<ProviderInUse>,
     pub running_for: Duration,
     pub restarts: u32,
     pub last_checkpoint: Option<(u64, SystemTime)>,

@@ -11,6 +11,7 @@ mod obstacle;
 mod threads;
 
 use crate::coordinator::Coordinator;
+use crate::fabric::OwnDevices;
 use crate::freeze::Frozen;
 use crate::process::{self, OpenFd};
 use crate::resource::{CheckContext, FrozenContext, Resource};
@@ -19,6 +20,7 @@ use crate::watch;
 use anyhow::{Context, Result, bail};
 use obstacle::{Kind, Obstacle};
 use std::collections::BTreeSet;
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 /// What a process holds for less than this does not get a warning.
@@ -120,12 +122,14 @@ fn in_running_job(file_limit: u64) -> Vec<Obstacle> {
     found
 }
 
-fn in_process<'a>(pid: i32, open_fds: impl IntoIterator<Item = &'a OpenFd>) -> Result<Vec<Obstacle>> {
+fn in_process<'a>(pid: i32, open_fds: impl IntoIterator<Item = &'a OpenFd> + Clone) -> Result<Vec<Obstacle>> {
     let mut found = Vec::new();
-    for open in open_fds {
+    let own = OwnDevices::among(open_fds.clone());
+    for open in open_fds.into_iter().filter(|open| !own.cover(open.target.as_os_str().as_bytes())) {
         found.extend(descriptors::check(open)?);
     }
-    found.extend(process::mappings(pid)?.iter().filter_map(|mapping| mappings::check(pid, mapping)));
+    let mappings = process::mappings(pid)?.into_iter().filter(|mapping| !own.cover(&mapping.name));
+    found.extend(mappings.filter_map(|mapping| mappings::check(pid, &mapping)));
     found.extend(threads::check(pid)?.map(|kind: Kind| Obstacle { pid, kind, object: None }));
     Ok(found)
 }

@@ -72,7 +72,9 @@ impl Kind {
             Self::Userfaultfd => {
                 ("has a userfaultfd", "Turn off what watches memory with it, such as a registration cache")
             }
-            Self::RdmaDevice => ("uses an RDMA device", "Let ckpt choose the MPI library's transports"),
+            Self::RdmaDevice => {
+                ("has opened an RDMA device by itself", "Only an MPI library's use of RDMA can be saved")
+            }
             Self::Device => ("uses a device", CLOSE_IT),
             Self::UnknownDescriptor => ("has a descriptor of a kind that ckpt does not know", CLOSE_IT),
             Self::UnknownMapping => ("has a mapping of a kind that ckpt does not know", CLOSE_IT),

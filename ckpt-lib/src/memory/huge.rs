@@ -39,7 +39,7 @@ impl Resource for HugePagesResource {
             copy(object, &stream_name(index).into(), &self.chunks, context)
                 .with_context(|| format!("cannot read the huge pages of {}", holder(object, context.job)))?;
             for HugeMapping { pid, range, .. } in &object.mappings {
-                edit_address_space(context.criu_images, *pid, |space| space.add_placeholder(range))?;
+                edit_address_space(context.criu_images, *pid, |space| space.add_placeholder(range, libc::PROT_NONE))?;
             }
         }
         Ok(())

@@ -21,8 +21,8 @@ pub struct EmptyNode {
 
 impl EmptyNode {
     /// A thread that takes `stall_timeout` to stop will fail a round.
-    pub fn new(criu: Criu, config: ResourceConfig, stall_timeout: Duration) -> Self {
-        Self { criu, resources: Resources::new(config), stall_timeout }
+    pub fn new(criu: Criu, config: ResourceConfig, stall_timeout: Duration) -> Result<Self> {
+        Ok(Self { criu, resources: Resources::new(config)?, stall_timeout })
     }
 
     pub fn criu(&self) -> &Criu {

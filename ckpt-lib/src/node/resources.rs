@@ -5,6 +5,7 @@ use crate::corrections::CorrectionsResource;
 use crate::descriptors::{
     InotifyResource, ProcFilesResource, TerminalsResource, TimersResource, UnixDatagramsResource,
 };
+use crate::fabric::{FabricConfig, FabricResource};
 use crate::files::{FilesResource, Policy, restore::RollbackPlanner};
 use crate::gpu::{GpuConfig, GpuResource};
 use crate::ipc::{IpcResource, PosixQueuesResource};
@@ -13,6 +14,7 @@ use crate::pipes::PipesResource;
 use crate::resource::Resource;
 use crate::tcp::Network;
 use crate::threads::ThreadsResource;
+use anyhow::Result;
 use ckpt_storage::Store;
 
 /// What the resources are made from.
@@ -25,14 +27,17 @@ pub struct ResourceConfig {
     /// This node's network, which has met those of the other nodes.
     pub network: Network,
     pub gpu: GpuConfig,
+    pub fabric: FabricConfig,
 }
 
 /// Every resource of one node.
 pub struct Resources(Vec<Box<dyn Resource>>);
 
 impl Resources {
-    pub fn new(config: ResourceConfig) -> Self {
-        Self(vec![
+    pub fn new(config: ResourceConfig) -> Result<Self> {
+        let uses_stand_in = config.fabric.plan.uses_stand_in();
+        let fabric = uses_stand_in.then(|| FabricResource::new(config.fabric, &config.network)).transpose()?;
+        let mut list: Vec<Box<dyn Resource>> = vec![
             // This comes first, so that the others find no device open or mapped.
             Box::new(GpuResource::new(config.gpu)),
             // This comes before all that would harm or overlook what it refuses.
@@ -57,7 +62,12 @@ impl Resources {
             Box::new(ThreadsResource::default()),
             // At a restart, these mappings must exist before they are given a memory policy.
             Box::new(HugePagesResource::default()),
-        ])
+        ];
+        if let Some(fabric) = fabric {
+            // This comes right after `gpu`, whose kernels may wait for messages.
+            list.insert(1, Box::new(fabric));
+        }
+        Ok(Self(list))
     }
 
     /// The resources from first to last, which is their order in the steps that lead up to CRIU's work.

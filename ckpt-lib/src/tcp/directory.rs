@@ -74,6 +74,8 @@ struct DirectoryState {
     index: Option<SocketIndex>,
     /// The latest query of each node that has asked about a round whose index is not published yet.
     early_queries: HashMap<NodeId, MeshMessage>,
+    /// The latest parcel of each node.
+    parcels: HashMap<NodeId, (RoundTag, Vec<u8>)>,
 }
 
 /// The published [`SocketIndex`], shared between the thread that runs the round and the one that replies.
@@ -87,8 +89,11 @@ impl Directory {
         let directory = Arc::new(Self { mesh, state: Mutex::default() });
         let replier = Arc::clone(&directory);
         thread::Builder::new().name("directory".into()).spawn(move || {
-            for query in queries {
-                replier.reply(query);
+            for message in queries {
+                match message {
+                    MeshMessage { from, tag, body: Body::Parcel(bytes) } => replier.accept_parcel(from, tag, bytes),
+                    query => replier.reply(query),
+                }
             }
         })?;
         Ok(directory)
@@ -127,6 +132,19 @@ impl Directory {
             index.ignored.insert(node);
             !index.replied_to.contains(&node)
         })
+    }
+
+    /// Takes the parcel that `from` has sent with `tag`, if there is one.
+    pub fn take_parcel(&self, from: NodeId, tag: RoundTag) -> Option<Vec<u8>> {
+        let (sent_with, bytes) = self.state.lock().unwrap().parcels.remove(&from)?;
+        (sent_with == tag).then_some(bytes)
+    }
+
+    fn accept_parcel(&self, from: NodeId, tag: RoundTag, bytes: Vec<u8>) {
+        self.state.lock().unwrap().parcels.insert(from, (tag, bytes));
+        if let Err(error) = self.mesh.send(from, tag, Body::Reply(Vec::new())) {
+            tracing::debug!("{error:#}");
+        }
     }
 
     fn with_index<T>(&self, action: impl FnOnce(&mut SocketIndex) -> T) -> T {

@@ -9,6 +9,7 @@
 //! | `sockets` | The borrowed sockets and their state |
 //! | `addresses` | Where each node was and is, and the address table |
 //! | `mesh`, `directory`, `timeout` | Messages between proxies, replies to their queries, and waiting for them |
+//! | `parcels` | Carries the `fabric` resource's bytes over the mesh |
 //! | `relay` | Carries the few connections that cannot be put straight back |
 //! | `context` | What a node keeps of all these between rounds |
 
@@ -17,6 +18,7 @@ mod context;
 mod directory;
 mod mesh;
 mod network;
+mod parcels;
 mod record;
 mod relay;
 mod restore;
@@ -28,6 +30,7 @@ mod timeout;
 
 pub use addresses::Contact;
 pub use network::Network;
+pub(crate) use parcels::Parcels;
 pub use record::SavedSockets;
 /// The first release's name, for the compatibility modules.
 #[doc(hidden)]

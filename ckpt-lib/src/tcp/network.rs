@@ -5,6 +5,7 @@ use super::{
     context::NodeContext,
     directory::Directory,
     mesh::{Mesh, message::RESTART_TAG},
+    parcels::Parcels,
     record::SavedSockets,
     relay::Relays,
     restore,
@@ -102,6 +103,15 @@ impl Network {
             relays: Relays::start()?,
         });
         restore::make_trial_connections(node, coordinator)
+    }
+
+    pub(crate) fn parcels(&self) -> Parcels {
+        Parcels { mesh: Arc::clone(&self.mesh), directory: Arc::clone(&self.directory) }
+    }
+
+    /// This host's address on the network that the proxies use. It is known once the nodes have met.
+    pub(crate) fn main_address(&self) -> Option<IpAddr> {
+        Some(self.node.as_ref()?.layout.contact(self.id)?.main_address(false))
     }
 
     /// Whether the job was frozen in the middle of a netlink request, and should run for a little longer.

@@ -13,7 +13,7 @@ pub use hub::{Fence, Hub, PublishedName, Ticket};
 pub use input::{InputDigest, NamedVariables};
 pub use launch::{Binding, CpuGroup, Job, Mpi, NodeLayout, OutputOptions, Program, RankCores, TopologyLevel, World};
 pub use message::{Down, HubReply};
-pub use settings::{Interval, Settings, Starter};
+pub use settings::{Interval, NetworkChoice, Settings, Starter};
 
 use crate::{NodeId, Rank, Record};
 use serde::{Deserialize, Serialize};

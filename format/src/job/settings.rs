@@ -24,6 +24,9 @@ pub struct Settings {
     /// `--ckpoint-gpu`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gpu: Option<bool>,
+    /// `--ckpoint-network`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkChoice>,
     /// The mean time between failures, from which an automatic interval is computed.
     pub mtbf: Option<Duration>,
     /// `--ckpoint-on-term`.
@@ -66,4 +69,15 @@ pub enum Starter {
     Ssh,
     /// Through `srun`.
     Slurm,
+}
+
+/// Which network the ranks are to use between hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum NetworkChoice {
+    /// RDMA if every host can use it, and otherwise TCP.
+    Auto,
+    /// TCP.
+    Tcp,
+    /// RDMA, or the job does not start.
+    Rdma,
 }

@@ -8,6 +8,7 @@ pub mod addresses;
 pub mod call;
 pub mod changes;
 pub mod corrections;
+pub mod fabric;
 pub mod frame;
 pub mod message;
 pub mod paths;

@@ -14,6 +14,8 @@ pub const WATCHED: &str = "/dev/shm/.ckpt-work/watched";
 pub const HIDE_WATCHES: &str = "/dev/shm/.ckpt-work/hide-watches";
 /// The file, below [`WORK`], that lists the devices whose mappings CRIU is not to see, as `smaps` writes them.
 pub const HIDDEN_DEVICES: &str = "/dev/shm/.ckpt-work/hidden-devices";
+/// The file, below [`WORK`], that exists while CRIU is not to see mappings of RDMA devices.
+pub const HIDE_RDMA_DEVICES: &str = "/dev/shm/.ckpt-work/hide-rdma-devices";
 
 /// The job root's name in the scratch folder.
 pub const JOB_ROOT: &str = "ckpt-job-root";

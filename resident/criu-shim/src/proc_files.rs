@@ -1,9 +1,10 @@
 //! Edits the `/proc` files that CRIU reads, where it would fail on them without privilege. It opens them with `openat`.
 //!
-//! inotify's watches are left out of `fdinfo`, and huge-page mappings out of `smaps`. There a file on overlayfs also
+//! inotify's watches are left out of `fdinfo`, and mappings of huge pages and RDMA devices out of `smaps`. There a file on overlayfs also
 //! gets the device that `stat` gives: before Linux 6.8 the two differ, and CRIU takes it for another file.
 
-use ckpt_abi::paths::{HIDDEN_DEVICES, HIDE_WATCHES};
+use ckpt_abi::fabric;
+use ckpt_abi::paths::{HIDDEN_DEVICES, HIDE_RDMA_DEVICES, HIDE_WATCHES};
 use libc::{c_char, c_int, c_uint};
 use std::ffi::{CStr, OsStr};
 use std::fs::{self, File};
@@ -32,7 +33,9 @@ pub unsafe extern "C" fn openat64(at: c_int, path: *const c_char, flags: c_int, 
     let file = unsafe { File::from_raw_fd(fd) };
     let shown = if name.starts_with(b"fdinfo/") && fs::metadata(HIDE_WATCHES).is_ok() {
         edited_copy(file, without_watches)
-    } else if name == b"smaps" && (*HAS_OVERLAYS || fs::metadata(HIDDEN_DEVICES).is_ok()) {
+    } else if name == b"smaps"
+        && (*HAS_OVERLAYS || [HIDDEN_DEVICES, HIDE_RDMA_DEVICES].iter().any(|path| fs::metadata(path).is_ok()))
+    {
         let hidden_devices = fs::read(HIDDEN_DEVICES).unwrap_or_default();
         edited_copy(file, |text| with_devices_of_stat(&without_mappings_of(&hidden_devices, text)))
     } else {
@@ -75,7 +78,7 @@ fn without_watches(fdinfo: &[u8]) -> Vec<u8> {
     lines(fdinfo).filter(|line| !line.starts_with(b"inotify wd:")).flatten().copied().collect()
 }
 
-/// `devices` has one on each line.
+/// `devices` has one on each line. RDMA devices are always left out, as a round has refused any but the stand-in's.
 fn without_mappings_of(devices: &[u8], smaps: &[u8]) -> Vec<u8> {
     let mut shown = Vec::new();
     let mut is_hidden = false;
@@ -83,7 +86,8 @@ fn without_mappings_of(devices: &[u8], smaps: &[u8]) -> Vec<u8> {
         let is_heading = field(line, 0).is_some_and(|first| !first.ends_with(b":"));
         if is_heading {
             let device = field(line, 3);
-            is_hidden = lines(devices).any(|hidden| Some(hidden.trim_ascii()) == device);
+            let name = line.splitn(6, |&byte| byte == b' ').nth(5).unwrap_or_default().trim_ascii_start();
+            is_hidden = lines(devices).any(|hidden| Some(hidden.trim_ascii()) == device) || fabric::is_device(name);
         }
         if !is_hidden {
             shown.extend(line);
@@ -110,6 +114,7 @@ fn with_devices_of_stat(smaps: &[u8]) -> Vec<u8> {
 fn a_hidden_mapping_goes_with_all_its_lines() {
     let plain = "1000-2000 rw-p 00000000 00:00 0\nSize: 4 kB\nVmFlags: rd wr\n";
     let huge = "200000-400000 rw-p 00000000 00:11 7    /anon_hugepage (deleted)\nSize: 2048 kB\nVmFlags: ht\n";
-    let shown = without_mappings_of(b"00:10\n00:11\n", [plain, huge, plain].concat().as_bytes());
+    let rdma = "400000-401000 rw-s 00003000 00:05 321    /dev/infiniband/uverbs0\nSize: 4 kB\n";
+    let shown = without_mappings_of(b"00:10\n00:11\n", [plain, huge, rdma, plain].concat().as_bytes());
     assert_eq!(shown, plain.repeat(2).as_bytes());
 }

@@ -1,7 +1,7 @@
 //! The environment variables that a rank starts with.
 
 use ckpt_abi::{
-    call,
+    call, fabric,
     message::{Launch, Mpi, Program, Rank},
     paths, step,
 };
@@ -128,11 +128,12 @@ impl Environment {
 
     /// Puts our libraries ahead of the user's in `LD_PRELOAD`, and drops those of an outer `ckpt`.
     fn set_ld_preload(&mut self, launch: &Launch) {
-        let names: &[&str] = if launch.sandboxed { &[paths::PRELOAD, paths::MPI_HOOKS] } else { &[paths::MPI_HOOKS] };
+        let has_fabric = launch.sandboxed && self.get(fabric::VARIABLE).is_some_and(|value| value == fabric::YES);
+        let libraries = [(paths::PRELOAD, launch.sandboxed), (paths::MPI_HOOKS, true), (fabric::LIBRARY, has_fabric)];
         let folder = library_folder(launch);
-        let ours: Vec<PathBuf> = names.iter().map(|name| folder.join(name)).collect();
-        let is_ours =
-            |path: &[u8]| path.ends_with(paths::PRELOAD.as_bytes()) || path.ends_with(paths::MPI_HOOKS.as_bytes());
+        let wanted = libraries.iter().filter(|(_, is_wanted)| *is_wanted);
+        let ours: Vec<PathBuf> = wanted.map(|(name, _)| folder.join(name)).collect();
+        let is_ours = |path: &[u8]| libraries.iter().any(|(name, _)| path.ends_with(name.as_bytes()));
 
         let given = self.get("LD_PRELOAD").unwrap_or_default().as_bytes().split(|byte| b": ".contains(byte));
         let mut list: Vec<&[u8]> = ours.iter().map(|path| path.as_os_str().as_bytes()).collect();

@@ -19,6 +19,7 @@ use super::{
     proxies::{ProxySet, ProxyUpdate},
     round::Input,
 };
+use crate::protocol::message::ProviderInUse;
 use crate::{
     job::OutputOptions,
     protocol::{message::ToLauncher, timing::Timing},
@@ -93,6 +94,8 @@ pub struct Session {
     state: JobState,
     output_options: Arc<OutputOptions>,
     stdin_node: Option<NodeId>,
+    /// The provider that ranks have last changed to. With none, they talk over their own TCP.
+    provider: Option<ProviderInUse>,
     proxies: ProxySet,
     phase: SessionPhase,
     /// The session follows a failure.
@@ -148,6 +151,7 @@ impl Session {
             grace: None,
             unfit: BTreeSet::new(),
             progress: BTreeMap::new(),
+            provider: None,
             warnings: HashSet::new(),
         };
         if session.is_recovery {
@@ -297,6 +301,7 @@ impl Session {
             }
             ToLauncher::Job(up) => return self.on_job_root_message(node, up, context),
             ToLauncher::Drained(time) => return context.history.note_drain(time),
+            ToLauncher::Provider(provider) => return self.note_provider(provider, context),
             ToLauncher::Notice(text) => return self.warn_once(node, text, context),
             // Without the shield the ranks have had the signal too, and what follows is up to them.
             ToLauncher::Terminated if self.state.job.world.shield_sigterm && context.takes_checkpoints() => {
@@ -313,6 +318,13 @@ impl Session {
             SessionPhase::Running => self.on_round_input(input, context),
             SessionPhase::Draining(_) => self.on_drain_input(input, context),
             SessionPhase::Dismissing(_) => {}
+        }
+    }
+
+    fn note_provider(&mut self, provider: ProviderInUse, context: &mut Context) {
+        if self.provider.as_ref().is_none_or(|known| known.name != provider.name) {
+            context.notify(Notice::Network(provider.clone()));
+            self.provider = Some(provider);
         }
     }
 

@@ -101,6 +101,7 @@ impl Session {
                 ranks_on_host: ranks_on_host[host.name.as_str()],
                 settings: state.settings.clone(),
                 visible_gpus: context.request.visible_gpus.clone(),
+                providers: context.request.providers.clone(),
                 prefix: state.job.checkpoints.then(|| (context.request.prefix.clone(), context.lease_generation)),
                 image: context.history.latest.as_ref().and_then(|latest| latest.image_of(node)).cloned(),
             };

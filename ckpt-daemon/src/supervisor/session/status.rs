@@ -11,6 +11,7 @@ impl Session {
     pub fn fill_status(&self, status: &mut JobStatus, context: &Context) {
         let now = context.now();
         status.command = self.state.job.command_line();
+        status.provider.clone_from(&self.provider);
         status.phase = self.rounds.phase();
         status.stage = match self.phase {
             _ if self.end.is_some() => JobStage::Ending,

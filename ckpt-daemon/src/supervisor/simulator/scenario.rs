@@ -211,6 +211,7 @@ impl Scenario {
             deadline: self.deadline.map(|left| now + left),
             accepted: Default::default(),
             visible_gpus: None,
+            providers: None,
             trust_owner: false,
             shares_folder: false,
             quiet: false,

@@ -63,14 +63,14 @@ impl AddressSpace {
         }
     }
 
-    /// Adds an inaccessible mapping, so that CRIU puts nothing else at these addresses.
-    pub(crate) fn add_placeholder(&mut self, range: &Range<u64>) {
+    /// Adds a mapping of zeros with this `protection`, so that CRIU puts nothing else at these addresses.
+    pub(crate) fn add_placeholder(&mut self, range: &Range<u64>, protection: i32) {
         let placeholder = Area {
             start: Some(range.start),
             end: Some(range.end),
             offset: Some(0),
             file_id: Some(0),
-            protection: Some(0),
+            protection: Some(protection as u32),
             flags: Some((libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE) as u32),
             status: Some(STATUS_REGULAR | STATUS_ANONYMOUS_PRIVATE),
             fd: Some(-1),

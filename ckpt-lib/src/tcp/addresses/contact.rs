@@ -66,7 +66,7 @@ impl Contact {
     }
 
     /// The address for other hosts to use, of the given family if the host has one.
-    pub(super) fn main_address(&self, ipv6: bool) -> IpAddr {
+    pub(in crate::tcp) fn main_address(&self, ipv6: bool) -> IpAddr {
         let of_family = self.interfaces.iter().find(|interface| interface.ip.is_ipv6() == ipv6);
         of_family.or(self.interfaces.first()).map_or(Ipv4Addr::LOCALHOST.into(), |interface| interface.ip)
     }

@@ -20,7 +20,7 @@ pub enum Queue {
 pub struct Inbox {
     queues: Mutex<HashMap<(NodeId, Queue), VecDeque<MeshMessage>>>,
     arrived: Condvar,
-    /// Queries bypass the queues and go to the directory's thread.
+    /// Queries and parcels bypass the queues and go to the directory's thread.
     queries: Sender<MeshMessage>,
 }
 
@@ -31,7 +31,7 @@ impl Inbox {
 
     pub fn deliver(&self, message: MeshMessage) {
         let queue = match message.body {
-            Body::Query(_) => {
+            Body::Query(_) | Body::Parcel(_) => {
                 let _ = self.queries.send(message);
                 return;
             }

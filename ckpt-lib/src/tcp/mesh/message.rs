@@ -37,6 +37,8 @@ pub enum Body {
     Resend(#[serde(with = "serde_bytes")] Vec<u8>),
     /// The sender has reconnected everything. On the listed connections, the bytes to resend did not fit.
     Reconnected(Vec<AddressPair>),
+    /// Carries another resource's bytes. The receiver acknowledges them with an empty [`Body::Reply`].
+    Parcel(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 
 /// The asking node's end of a connection.

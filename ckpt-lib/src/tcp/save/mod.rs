@@ -186,7 +186,7 @@ impl TcpRound {
                 warn(connection.describe(job));
             }
         }
-        for (descriptor, _) in &self.sockets.external_unix {
+        for descriptor in self.sockets.external_unix.iter().filter_map(|(descriptor, _)| descriptor.as_ref()) {
             warn(format!("the Unix socket {} of {}", descriptor.fd, job.describe(descriptor.pid)));
         }
     }

@@ -76,8 +76,8 @@ fn add(
     table: &impl Table,
     relayed: &RelayedConnections,
 ) -> Result<()> {
-    if unix::leads_outside(&socket)? {
-        sockets.external_unix.push((descriptor, inode));
+    if let Some(peer) = unix::outer_peer(&socket)? {
+        sockets.external_unix.push((Some(descriptor).filter(|_| peer == unix::OuterPeer::Stranger), inode));
     }
     if !matches!(socket.domain()?, Domain::IPV4 | Domain::IPV6) {
         return Ok(());

@@ -6,12 +6,25 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use socket2::{Domain, Socket, Type};
 use std::io;
 
-/// Whether `socket` is such a connection.
-pub fn leads_outside(socket: &Socket) -> io::Result<bool> {
-    let is_connected =
-        socket.domain()? == Domain::UNIX && socket.r#type()? != Type::DGRAM && socket.peer_addr().is_ok();
+/// Who has the other end of such a connection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OuterPeer {
+    Stranger,
+    /// The stand-in libfabric connects to its proxy, and does so again after a restart.
+    Proxy,
+}
+
+/// Returns `None` unless `socket` is such a connection.
+pub fn outer_peer(socket: &Socket) -> io::Result<Option<OuterPeer>> {
+    if socket.domain()? != Domain::UNIX || socket.r#type()? == Type::DGRAM || socket.peer_addr().is_err() {
+        return Ok(None);
+    }
     // A process outside the sandbox has no pid in it.
-    Ok(is_connected && getsockopt(socket, PeerCredentials)?.pid() == 0)
+    Ok(match getsockopt(socket, PeerCredentials)?.pid() {
+        0 => Some(OuterPeer::Stranger),
+        1 => Some(OuterPeer::Proxy),
+        _ => None,
+    })
 }
 
 /// The name of the socket in CRIU's `external` option.

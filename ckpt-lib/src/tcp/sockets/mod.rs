@@ -26,7 +26,8 @@ pub struct JobSockets {
     /// The rest of a round refers to a connection by its index here.
     pub connections: Vec<Connection>,
     /// The Unix connections that lead outside the job, with their inodes.
-    pub external_unix: Vec<(JobDescriptor, u64)>,
+    /// Those to the proxy itself have no descriptor here, as they need no warning.
+    pub external_unix: Vec<(Option<JobDescriptor>, u64)>,
 }
 
 impl JobSockets {

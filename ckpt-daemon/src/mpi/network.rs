@@ -1,0 +1,92 @@
+//! The variables that depend on whether ranks get the stand-in libfabric, which only the hosts can tell.
+
+use super::variables::TransportList;
+use anyhow::Result;
+use ckpt_abi::fabric::{self, TCP};
+use ckpt_abi::message::{Mpi, Program, World};
+use ckpt_lib::fabric::RDMA_PROVIDERS;
+
+pub const PROVIDER_VARIABLE: &str = "FI_PROVIDER";
+
+/// This is for any libfabric but the stand-in's own. The proxies have read the user's RDMA providers by then.
+const PROVIDERS: TransportList = TransportList {
+    name: PROVIDER_VARIABLE,
+    defaults: &[TCP],
+    synonyms: &[
+        ("tcp;ofi_rxm", "tcp;ofi_rxm"),
+        ("sockets", "sockets"),
+        ("net", "net"),
+        ("shm", TCP),
+        (RDMA_PROVIDERS[0], TCP),
+        (RDMA_PROVIDERS[1], TCP),
+        (RDMA_PROVIDERS[2], TCP),
+        (RDMA_PROVIDERS[3], TCP),
+    ],
+};
+
+/// Each list, and its word that needs the stand-in. Open MPI takes the next best where it was built without that.
+const OPEN_MPI_LISTS: [(TransportList, &str); 2] = [
+    (TransportList { name: "OMPI_MCA_pml", defaults: &["cm", "ob1"], synonyms: &[] }, "cm"),
+    // Open MPI 5 renamed vader to sm, and knows both names.
+    (
+        TransportList {
+            name: "OMPI_MCA_btl",
+            defaults: &["self", "vader", "tcp", "ofi"],
+            synonyms: &[("sm", "vader")],
+        },
+        "ofi",
+    ),
+];
+
+const OPEN_MPI_WITH_STAND_IN: [(&str, &str); 5] = [
+    ("OMPI_MCA_mtl", "ofi"),
+    // The first is the name in Open MPI 4.1 and later.
+    ("OMPI_MCA_opal_common_ofi_provider_include", "ckpt"),
+    ("OMPI_MCA_mtl_ofi_provider_include", "ckpt"),
+    // The stand-in has only messages.
+    ("OMPI_MCA_btl_ofi_mode", "1"),
+    // Its hooks and the registration cache's would overwrite each other.
+    ("OMPI_MCA_memory", "^patcher"),
+];
+
+/// Refuses a setting that could be checkpointed on neither network.
+pub fn check(program: &Program, mpi: Mpi) -> Result<()> {
+    lists(program, mpi, true).map(drop)
+}
+
+/// Completes the variables of a world that has passed [`super::prepare`].
+pub fn choose_network(world: &mut World, uses_stand_in: bool) {
+    for program in &mut world.programs {
+        let mut variables = lists(program, world.mpi, uses_stand_in).unwrap_or_default();
+        let mut set = |name, value: &str| variables.push((name, value.into()));
+        set(fabric::VARIABLE, if uses_stand_in { fabric::YES } else { "" });
+        if uses_stand_in {
+            // rdma-core then frees what belongs to a device that a restart has taken away.
+            set("RDMAV_ALLOW_DISASSOC_DESTROY", "1");
+            if world.mpi != Mpi::Mpich {
+                OPEN_MPI_WITH_STAND_IN.into_iter().for_each(|(name, value)| set(name, value));
+            }
+            if world.survive_deaths {
+                set(fabric::SURVIVES_DEATHS_VARIABLE, "1");
+            }
+        }
+        program.env.extend(variables.into_iter().map(|(name, value)| (name.into(), value.into())));
+    }
+}
+
+fn lists(program: &Program, mpi: Mpi, uses_stand_in: bool) -> Result<Vec<(&'static str, String)>> {
+    let mut variables = Vec::new();
+    if mpi != Mpi::OpenMpi {
+        let mut providers = PROVIDERS.narrow(program, |_| true)?;
+        providers.dedup();
+        variables.push((PROVIDERS.name, providers.join(",")));
+    }
+    for (list, needs_stand_in) in OPEN_MPI_LISTS.iter().filter(|_| mpi != Mpi::Mpich) {
+        let usable = |words: &[&'static str]| {
+            Vec::from_iter(words.iter().copied().filter(|word| uses_stand_in || word != needs_stand_in))
+        };
+        let chosen = Some(usable(&list.narrow(program, |_| true)?)).filter(|words| !words.is_empty());
+        variables.push((list.name, chosen.unwrap_or_else(|| usable(list.defaults)).join(",")));
+    }
+    Ok(variables)
+}

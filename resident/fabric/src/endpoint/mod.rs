@@ -1,0 +1,102 @@
+//! A virtual endpoint: an engine over a real endpoint, and a thread that serves the proxy's rounds.
+
+mod agent;
+mod gate;
+mod link;
+
+use crate::engine::Engine;
+use crate::engine::provider::Provider;
+use crate::libfabric::{Purpose, RealEndpoint};
+use ckpt_abi::call::{self, Call};
+use ckpt_abi::fabric::{Name, Report, SURVIVES_DEATHS_VARIABLE, Welcome};
+use gate::Gate;
+use link::Link;
+use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError};
+use std::thread::JoinHandle;
+
+/// The program is promised no more than verbs can carry, so that it can be restarted on any provider.
+const MOST_MESSAGE_BYTES: usize = 1 << 30;
+const MOST_INJECT_BYTES: usize = 16 << 10;
+
+/// What the program has been promised. It comes from the process's first real endpoint, and later ones keep to it.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub message_bytes: usize,
+    pub inject_bytes: usize,
+}
+
+static LIMITS: OnceLock<Limits> = OnceLock::new();
+
+pub struct Endpoint {
+    pub gate: Gate<State>,
+    agent: Mutex<Option<JoinHandle<()>>>,
+}
+
+pub struct State {
+    pub engine: Engine<RealEndpoint>,
+    /// Only the holder of the gate writes to it.
+    link: Arc<Link>,
+    purpose: Purpose,
+    is_closed: bool,
+}
+
+/// This is known once an endpoint has been opened.
+pub fn limits() -> Option<Limits> {
+    LIMITS.get().copied()
+}
+
+impl Endpoint {
+    /// Opens an endpoint, or tells the user why not.
+    pub fn open() -> Option<Arc<Self>> {
+        Self::try_open().inspect_err(|cause| eprintln!("ckpt: this rank cannot open the network: {cause}")).ok()
+    }
+
+    fn try_open() -> Result<Arc<Self>, String> {
+        let (link, Welcome { id, options }) =
+            Link::join().map_err(|error| format!("cannot reach its proxy: {error}"))?;
+        let survives_deaths = std::env::var_os(SURVIVES_DEATHS_VARIABLE).is_some();
+        let message_bytes = limits().map_or(0, |limits| limits.message_bytes);
+        let mut purpose = Purpose { id, options, needs_sources: survives_deaths, message_bytes };
+        let mut failures = Vec::new();
+        let real = RealEndpoint::open(&purpose, &mut failures).ok_or_else(|| failures.join("; "))?;
+        let own_limits = || Limits {
+            message_bytes: real.message_bytes.min(MOST_MESSAGE_BYTES),
+            inject_bytes: real.inject_bytes().min(MOST_INJECT_BYTES),
+        };
+        purpose.message_bytes = LIMITS.get_or_init(own_limits).message_bytes;
+        let name = real.opened.name;
+        link.send(&Report::Joined { opened: real.opened.clone(), failures });
+
+        let engine = Engine::new(real, name, survives_deaths);
+        let state = State { engine, link: link.into(), purpose, is_closed: false };
+        let endpoint = Arc::new(Self { gate: Gate::new(state), agent: Mutex::default() });
+        let served = Arc::clone(&endpoint);
+        let agent = crate::thread::spawn("ckpt-fabric", move || agent::serve(&served.gate));
+        *endpoint.agent.lock().unwrap_or_else(PoisonError::into_inner) =
+            Some(agent.map_err(|error| error.to_string())?);
+        Ok(endpoint)
+    }
+
+    /// Gives `names` the program's next addresses.
+    pub fn insert(&self, names: &[Name]) {
+        static ASKED: Once = Once::new();
+        let mut state = self.gate.enter();
+        state.engine.insert(names);
+        if state.engine.has_foreign_peer() {
+            // Some rank has had to fall back on another provider. A round ends with all of them on the same one.
+            ASKED.call_once(|| drop(crate::thread::spawn("ckpt-request", || drop(call::make(Call::Checkpoint)))));
+        }
+    }
+
+    pub fn close(&self) {
+        let mut state = self.gate.enter();
+        state.engine.provider.close();
+        state.is_closed = true;
+        state.link.send(&Report::Leave { name: state.engine.name(), sent: state.engine.sent() });
+        state.link.close();
+        drop(state);
+        if let Some(agent) = self.agent.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            let _ = agent.join();
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! The bytes of a packet: a header of 16, and then a part of an untagged message or a [`Control`].
+
+use ckpt_abi::fabric::{EndpointId, Name};
+use serde::{Deserialize, Serialize};
+
+pub const HEADER_BYTES: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    /// A part of an untagged message, with more to follow.
+    Part,
+    /// The end of an untagged message, with its completion data.
+    Last(Option<u32>),
+    Control,
+}
+
+/// What one engine asks of another.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Control {
+    /// Asks for up to `length` bytes, in a tagged message that has the engines' bit and `number` as its tag.
+    Ask { asker: Name, source: Source, length: u64, number: u64 },
+    /// The parked send with this key has been received already.
+    Release(u64),
+    /// Proves that a newly opened endpoint can be reached.
+    Ping,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Source {
+    Parked(u64),
+    Region { key: u64, offset: u64 },
+}
+
+pub fn encode(sender: EndpointId, kind: Kind, body: &[u8]) -> Vec<u8> {
+    let (code, data): (u32, u32) = match kind {
+        Kind::Part => (0, 0),
+        Kind::Last(None) => (1, 0),
+        Kind::Last(Some(data)) => (2, data),
+        Kind::Control => (3, 0),
+    };
+    [&sender.0.to_le_bytes()[..], &code.to_le_bytes(), &data.to_le_bytes(), body].concat()
+}
+
+pub fn decode(packet: &[u8]) -> Option<(EndpointId, Kind, &[u8])> {
+    let (&sender, rest) = packet.split_first_chunk()?;
+    let (&code, rest) = rest.split_first_chunk()?;
+    let (&data, body) = rest.split_first_chunk()?;
+    let kinds = [Kind::Part, Kind::Last(None), Kind::Last(Some(u32::from_le_bytes(data))), Kind::Control];
+    let kind = *kinds.get(u32::from_le_bytes(code) as usize)?;
+    Some((EndpointId(u64::from_le_bytes(sender)), kind, body))
+}

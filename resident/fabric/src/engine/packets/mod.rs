@@ -1,0 +1,167 @@
+//! Packets, which are the provider's untagged messages.
+//!
+//! Those cannot be peeked at, so they always land in an inbox of ours. They carry the program's untagged messages
+//! and the engines' own.
+
+mod control;
+mod format;
+mod untagged;
+
+pub use format::Control;
+
+use super::Engine;
+use super::operations::{Op, Role};
+use super::provider::{Address, Buffer, Context, Event, Posted, Provider, Refusal, Route};
+use crate::libfabric::flags::{SENT, UNTAGGED_SENT};
+use ckpt_abi::fabric::EndpointId;
+use format::Kind;
+use std::collections::{BTreeMap, VecDeque};
+use untagged::Untagged;
+
+/// MPICH's longest untagged message fits in one.
+const PACKET_BYTES: usize = 20 << 10;
+const INBOX_PACKETS: usize = 16;
+
+/// A message that waits for the provider to take it. `role` and `context` are those of its operation.
+struct Outgoing {
+    role: Role,
+    context: Context,
+    body: Body,
+}
+
+enum Body {
+    Packet(Vec<u8>),
+    /// The answer to a [`Control::Ask`] with this number.
+    Reply(u64, Buffer),
+}
+
+#[derive(Default)]
+pub struct Packets {
+    /// The receives in the order of posting, which is the order in which packets are matched.
+    inbox: VecDeque<Op>,
+    outbox: BTreeMap<EndpointId, VecDeque<Outgoing>>,
+    untagged: Untagged,
+}
+
+impl Packets {
+    pub fn has_work(&self) -> bool {
+        self.inbox.len() < INBOX_PACKETS || !self.outbox.is_empty()
+    }
+}
+
+impl<P: Provider> Engine<P> {
+    pub(super) fn fill_inbox(&mut self) {
+        while self.packets.inbox.len() < INBOX_PACKETS && self.post_to_inbox(vec![0; PACKET_BYTES]).is_ok() {}
+    }
+
+    /// Nothing is posted while the endpoint is paused, as its counts have been given out.
+    pub(super) fn flush_outbox(&mut self) {
+        if self.pause.is_some() || self.packets.outbox.is_empty() {
+            return;
+        }
+        let mut outbox = std::mem::take(&mut self.packets.outbox);
+        outbox.retain(|&to, queue| {
+            while queue.front_mut().is_some_and(|outgoing| self.post(to, outgoing) != Err(Refusal::AGAIN)) {
+                queue.pop_front();
+            }
+            !queue.is_empty()
+        });
+        self.packets.outbox = outbox;
+    }
+
+    pub(super) fn finish_packet(&mut self, op: Op, event: Event) {
+        self.pool[op].role = Role::Finished;
+        self.pool[op].event = event;
+        if let Some((sender, ..)) = format::decode(arrived_bytes(event, &self.pool[op].bytes)) {
+            self.tally.count(Some(sender));
+        }
+        while let Some(&op) = self.packets.inbox.front().filter(|&&op| self.pool[op].role == Role::Finished) {
+            self.packets.inbox.pop_front();
+            let bytes = self.take_packet(op);
+            self.has_work |= self.post_to_inbox(bytes).is_err();
+        }
+    }
+
+    /// Takes the packets that have arrived behind one that never will, once the provider has been closed.
+    pub(super) fn empty_inbox(&mut self) {
+        while let Some(op) = self.packets.inbox.pop_front() {
+            if self.pool[op].role == Role::Finished {
+                self.take_packet(op);
+            } else {
+                self.pool.free(op);
+            }
+        }
+    }
+
+    fn post_to_inbox(&mut self, bytes: Vec<u8>) -> Posted {
+        let op = self.pool.take(Role::PacketReceive, 0);
+        let buffer = self.pool.attach_bytes(op, bytes);
+        self.provider.receive_untagged(buffer, op).inspect_err(|_| drop(self.pool.free(op)))?;
+        self.packets.inbox.push_back(op);
+        Ok(())
+    }
+
+    /// Acts on a packet that has arrived, and returns its memory.
+    fn take_packet(&mut self, op: Op) -> Vec<u8> {
+        let receive = self.pool.free(op);
+        match format::decode(arrived_bytes(receive.event, &receive.bytes)) {
+            Some((sender, Kind::Part, body)) => self.take_part(sender, body),
+            Some((sender, Kind::Last(data), body)) => self.take_last_part(sender, data, body),
+            Some((_, Kind::Control, body)) => self.take_control(body),
+            None => {}
+        }
+        receive.bytes
+    }
+
+    fn enqueue(&mut self, to: EndpointId, outgoing: Outgoing) {
+        self.packets.outbox.entry(to).or_default().push_back(outgoing);
+        self.has_work = true;
+    }
+
+    /// Hands a message to the provider. It is over, well or badly, unless the caller is told to try again.
+    fn post(&mut self, to: EndpointId, outgoing: &mut Outgoing) -> Posted {
+        let outcome = match self.peers.route(to) {
+            Route::At(real) => self.post_at(real, outgoing),
+            Route::Foreign => Err(Refusal::AGAIN),
+            Route::Gone => {
+                self.drop_outgoing(outgoing, 0);
+                return Ok(());
+            }
+        };
+        match outcome {
+            Ok(()) => self.peers.count_own_send(to),
+            Err(Refusal::AGAIN) => self.refused_for = Some(to),
+            Err(Refusal(status)) => self.drop_outgoing(outgoing, -status.get() as i32),
+        }
+        outcome
+    }
+
+    fn post_at(&mut self, real: Address, outgoing: &mut Outgoing) -> Posted {
+        let op = self.pool.take(outgoing.role, outgoing.context);
+        match &mut outgoing.body {
+            Body::Packet(bytes) => {
+                let buffer = self.pool.attach_bytes(op, std::mem::take(bytes));
+                self.provider.send_untagged(real, buffer, op).inspect_err(|_| *bytes = self.pool.free(op).bytes)
+            }
+            Body::Reply(number, buffer) => {
+                let tag = self.reply_tag(*number);
+                self.provider.send(real, tag, None, *buffer, op).inspect_err(|_| self.pool.free_plain(op))
+            }
+        }
+    }
+
+    fn drop_outgoing(&mut self, outgoing: &Outgoing, error: i32) {
+        let error = if self.survives_deaths { 0 } else { error };
+        match outgoing.role {
+            Role::Send => self.report(Event::failed(outgoing.context, SENT, error)),
+            Role::UntaggedSend => self.report(Event::failed(outgoing.context, UNTAGGED_SENT, error)),
+            Role::TrialSend => self.finish_trial_send(Event::failed(0, 0, error)),
+            _ if error != 0 => self.report(Event::failed(0, UNTAGGED_SENT, error)),
+            _ => {}
+        }
+    }
+}
+
+fn arrived_bytes(event: Event, bytes: &[u8]) -> &[u8] {
+    if event.error == 0 { &bytes[..event.completion.length] } else { &[] }
+}

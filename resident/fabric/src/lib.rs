@@ -1,0 +1,16 @@
+//! The stand-in libfabric, which is preloaded into ranks that use RDMA. `docs/rdma.md` gives the design.
+//!
+//! The MPI library gets virtual objects, and a private copy of the real libfabric works beneath them.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `api` | libfabric's interface, as the MPI library calls it |
+//! | `engine` | An endpoint's state and protocol, with no system call |
+//! | `endpoint` | Joins an engine to its provider, and to the proxy |
+//! | `libfabric` | Loads and calls the real library |
+
+mod api;
+mod endpoint;
+mod engine;
+mod libfabric;
+mod thread;

@@ -1,0 +1,80 @@
+//! Each MPI library over the stand-in.
+
+use crate::{STAND_IN, restart_elsewhere, start_four_ranks};
+use ckpt_tests::{Cluster, Mpi, program, require};
+
+/// Takes a checkpoint at each step up to `last_step`, and restarts from the last on other hosts.
+fn gives_the_native_checksum_when_moved(mpi: Mpi, app: &str, last_step: u64) {
+    let cluster = Cluster::new(2);
+    let checksum = cluster.native_checksum(mpi, 4, app);
+    let mut job = start_four_ranks(&cluster, app);
+    for step in 1..=last_step {
+        cluster.checkpoint_at(&mut job, step);
+    }
+    assert!(!job.stderr().contains("warning"), "{}", job.stderr());
+    cluster.crash(job);
+    restart_elsewhere(&cluster).assert_resumed_after(last_step).assert_checksum(&checksum);
+}
+
+fn every_family_of_calls(mpi: Mpi) {
+    gives_the_native_checksum_when_moved(mpi, &program("families", mpi), 8);
+}
+
+fn two_threads_match_messages_in_every_way(mpi: Mpi) {
+    gives_the_native_checksum_when_moved(mpi, &format!("{} 10 threads", program("matching", mpi)), 5);
+}
+
+fn large_unexpected_messages_stay_with_their_sender(mpi: Mpi) {
+    const HOARD_BYTES: u64 = 256 << 20;
+    let cluster = Cluster::new(2);
+    let app = program("matching", mpi);
+    let checksum = cluster.native_checksum(mpi, 4, &format!("{app} 1"));
+    let mut job = start_four_ranks(&cluster, &format!("{app} 1 hoard"));
+    job.wait_for_stdout("hoarding");
+    job.checkpoint();
+    job.checkpoint();
+    let saved = cluster.list()[1]["memory_bytes"].as_u64().unwrap();
+    assert!((HOARD_BYTES..HOARD_BYTES * 7 / 4).contains(&saved), "the checkpoint has {saved} bytes of memory");
+    cluster.release();
+    job.wait().assert_checksum(&checksum);
+
+    // They are still with the sender at a checkpoint of the restarted job.
+    cluster.hold_at(0);
+    let mut job = cluster.start("restart");
+    job.wait_for_stderr("restarted from");
+    job.checkpoint();
+    cluster.crash(job);
+    restart_elsewhere(&cluster).assert_checksum(&checksum);
+}
+
+fn spawned_worlds(mpi: Mpi) {
+    let cluster = Cluster::new(2);
+    cluster.hold_at(0);
+    let mut job = cluster.start(&format!("ckpt run {STAND_IN} -hosts node1:2,node2:2 -n 2 {} 4", program("spawner", mpi)));
+    cluster.checkpoint_at(&mut job, 1);
+    cluster.checkpoint_at(&mut job, 2);
+    cluster.crash(job);
+    restart_elsewhere(&cluster).assert_success().assert_resumed_after(2);
+}
+
+macro_rules! for_each_library {
+    ($($test:ident: $($library:ident = $mpi:ident),+;)+) => {$(
+        mod $test {
+            use super::*;
+            $(
+                #[test]
+                fn $library() {
+                    require!(Mpi::$mpi);
+                    $test(Mpi::$mpi);
+                }
+            )+
+        }
+    )+};
+}
+
+for_each_library! {
+    every_family_of_calls: mpich_5 = Mpich5, open_mpi_4 = OpenMpi4, open_mpi_5 = OpenMpi5;
+    two_threads_match_messages_in_every_way: mpich_5 = Mpich5, open_mpi_4 = OpenMpi4, open_mpi_5 = OpenMpi5;
+    large_unexpected_messages_stay_with_their_sender: mpich_5 = Mpich5, open_mpi_5 = OpenMpi5;
+    spawned_worlds: mpich_5 = Mpich5, open_mpi_4 = OpenMpi4, open_mpi_5 = OpenMpi5;
+}
