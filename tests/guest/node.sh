@@ -17,6 +17,7 @@ chown tester: "$folder/home" /var/tmp/exported
 mount -t tmpfs tmpfs /tmp
 
 "${0%/*}/nfs.sh" "$CKPT_GUEST_PROGRAMS" guest1 /var/tmp/exported "$folder/work" "$nfs_version"
-/usr/sbin/sshd -E /run/sshd.log
+# Clusters with RDMA let their users pin any amount of memory.
+prlimit --memlock=unlimited /usr/sbin/sshd -E /run/sshd.log
 echo node.sh is ready
 exec sleep infinity

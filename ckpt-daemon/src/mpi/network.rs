@@ -38,8 +38,9 @@ const OPEN_MPI_LISTS: [(TransportList, &str); 2] = [
     ),
 ];
 
-const OPEN_MPI_WITH_STAND_IN: [(&str, &str); 5] = [
+const OPEN_MPI_WITH_STAND_IN: [(&str, &str); 6] = [
     ("OMPI_MCA_mtl", "ofi"),
+    ("OMPI_MCA_mtl_ofi_tag_mode", "ofi_tag_full"),
     // The first is the name in Open MPI 4.1 and later.
     ("OMPI_MCA_opal_common_ofi_provider_include", "ckpt"),
     ("OMPI_MCA_mtl_ofi_provider_include", "ckpt"),

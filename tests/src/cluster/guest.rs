@@ -108,6 +108,18 @@ impl Guest {
         self.command("root", script).run().assert_success();
     }
 
+    /// Gives the guest a Soft-RoCE device, which its users may open.
+    pub fn add_rdma_device(&self, name: &str) {
+        let load = "/var/tmp/modprobe --all rdma_rxe rdma_ucm";
+        self.root_shell(&format!("{load}; rdma link add {name} type rxe netdev eth0; chmod 666 /dev/infiniband/*"));
+    }
+
+    /// How many packets the guest's RDMA devices have sent, by their own counters.
+    pub fn rdma_packets(&self) -> u64 {
+        let counters = self.run("cat /sys/class/infiniband/*/ports/1/hw_counters/sent_pkts");
+        counters.assert_success().stdout.lines().map(|count| count.parse::<u64>().unwrap()).sum()
+    }
+
     /// Does as [`Cluster::hold_at`]. Other guests may not see it for a minute, unless it is done there too.
     pub fn hold_at(&self, step: u64) {
         self.run(&format!("ln -sfn {step} gate")).assert_success();

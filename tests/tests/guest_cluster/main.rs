@@ -2,6 +2,7 @@
 
 mod mixed;
 mod nfs;
+mod rdma;
 mod torture;
 
 use ckpt_tests::{Cluster, Guest, Job};

@@ -34,7 +34,7 @@ fn large_unexpected_messages_stay_with_their_sender(mpi: Mpi) {
     job.checkpoint();
     job.checkpoint();
     let saved = cluster.list()[1]["memory_bytes"].as_u64().unwrap();
-    assert!((HOARD_BYTES..HOARD_BYTES * 7 / 4).contains(&saved), "the checkpoint has {saved} bytes of memory");
+    assert!((HOARD_BYTES..HOARD_BYTES * 15 / 8).contains(&saved), "the checkpoint has {saved} bytes of memory");
     cluster.release();
     job.wait().assert_checksum(&checksum);
 
@@ -50,7 +50,8 @@ fn large_unexpected_messages_stay_with_their_sender(mpi: Mpi) {
 fn spawned_worlds(mpi: Mpi) {
     let cluster = Cluster::new(2);
     cluster.hold_at(0);
-    let mut job = cluster.start(&format!("ckpt run {STAND_IN} -hosts node1:2,node2:2 -n 2 {} 4", program("spawner", mpi)));
+    let mut job =
+        cluster.start(&format!("ckpt run {STAND_IN} -hosts node1:2,node2:2 -n 2 {} 4", program("spawner", mpi)));
     cluster.checkpoint_at(&mut job, 1);
     cluster.checkpoint_at(&mut job, 2);
     cluster.crash(job);

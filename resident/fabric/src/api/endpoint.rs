@@ -2,11 +2,15 @@
 
 use super::address_vector::{AddressVector, NameList, copy_name};
 use super::completion_queue::CompletionQueue;
-use super::{give, messages, table};
-use crate::endpoint::{self, Endpoint, Limits};
+use super::{TAG_MASK, give, messages, table};
+use crate::endpoint::Endpoint;
+use crate::engine::provider::Provider;
 use crate::libfabric::bindings::*;
 use libc::{c_int, c_void};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+/// Programs size buffers by what they may inject.
+const MOST_INJECT_BYTES: usize = 16 << 10;
 
 #[repr(C)]
 pub struct Handle {
@@ -20,26 +24,29 @@ pub struct Handle {
     pub least_room: usize,
 }
 
-/// The endpoint that was opened to learn the limits, until the program opens its first. The number is its process's.
+/// The endpoint that was opened to learn what may be injected, until the program opens its first. The number is its process's.
 fn spare() -> MutexGuard<'static, Option<(u32, Arc<Endpoint>)>> {
     static SPARE: Mutex<Option<(u32, Arc<Endpoint>)>> = Mutex::new(None);
     SPARE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn limits() -> Option<Limits> {
+/// The program is promised what the process's first provider injects. Over one that takes less, the engine copies.
+pub fn inject_bytes() -> Option<usize> {
+    static PROMISED: OnceLock<Option<usize>> = OnceLock::new();
     /// A round must not poll a provider while the loader finalises it.
     extern "C" fn close_spare() {
         if let Some((_, endpoint)) = spare().take_if(|(pid, _)| *pid == std::process::id()) {
             endpoint.close();
         }
     }
-    let mut spare = spare();
-    if endpoint::limits().is_none() {
-        *spare = Some((std::process::id(), Endpoint::open()?));
+    *PROMISED.get_or_init(|| {
+        let endpoint = Endpoint::open(TAG_MASK)?;
+        let bytes = endpoint.gate.enter().engine.provider.inject_bytes();
+        *spare() = Some((std::process::id(), endpoint));
         // SAFETY: this library is never unloaded.
         unsafe { libc::atexit(close_spare) };
-    }
-    endpoint::limits()
+        Some(bytes.min(MOST_INJECT_BYTES))
+    })
 }
 
 pub unsafe extern "C" fn open(
@@ -49,7 +56,7 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     let spare = spare().take().map(|(_, endpoint)| endpoint);
-    let Some(endpoint) = spare.or_else(Endpoint::open) else { return -libc::ENODEV };
+    let Some(endpoint) = spare.or_else(|| Endpoint::open(TAG_MASK)) else { return -libc::ENODEV };
     let fid = fid_ep {
         fid: fid {
             fclass: FI_CLASS_EP as _,
@@ -60,7 +67,7 @@ pub unsafe extern "C" fn open(
         cm: table!(fi_ops_cm { getname: get_name }),
         msg: messages::untagged::table(),
         rma: messages::read::table(),
-        tagged: messages::tagged::table(),
+        tagged: messages::open_mpi_4::table().unwrap_or_else(messages::tagged::table),
         ..Default::default()
     };
     let handle = Handle { fid, endpoint, list: None, queue: std::ptr::null_mut(), is_selective: false, least_room: 0 };

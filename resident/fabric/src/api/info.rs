@@ -1,7 +1,6 @@
 //! What the stand-in says of itself. It is the same over every provider.
 
-use super::TAG_BITS;
-use super::endpoint::limits;
+use super::{TAG_MASK, endpoint};
 use crate::libfabric::bindings::*;
 use crate::libfabric::loader::programs_libfabric;
 
@@ -19,7 +18,7 @@ pub unsafe fn describe(version: u32, hints: Option<&fi_info>) -> Option<*mut fi_
     if lacks_capability || wanted_endpoint.is_some_and(|wanted| !matches!(wanted.type_, FI_EP_UNSPEC | FI_EP_RDM)) {
         return None;
     }
-    let limits = limits()?;
+    let inject_size = endpoint::inject_bytes()?;
     let wanted_domain = wanted_domain.map(|wanted| (wanted.threading, wanted.av_type));
     let (threading, av_type) = wanted_domain.unwrap_or((FI_THREAD_UNSPEC, FI_AV_UNSPEC));
 
@@ -32,7 +31,7 @@ pub unsafe fn describe(version: u32, hints: Option<&fi_info>) -> Option<*mut fi_
             caps: CAPABILITIES,
             op_flags: FI_COMPLETION.into(),
             msg_order: FI_ORDER_SAS.into(),
-            inject_size: limits.inject_bytes,
+            inject_size,
             size: QUEUE_ENTRIES,
             iov_limit: 1,
             rma_iov_limit: 1,
@@ -48,8 +47,8 @@ pub unsafe fn describe(version: u32, hints: Option<&fi_info>) -> Option<*mut fi_
         };
         *info.ep_attr = fi_ep_attr {
             type_: FI_EP_RDM,
-            max_msg_size: limits.message_bytes,
-            mem_tag_format: (1 << TAG_BITS) - 1,
+            max_msg_size: isize::MAX as usize,
+            mem_tag_format: TAG_MASK,
             tx_ctx_cnt: 1,
             rx_ctx_cnt: 1,
             ..Default::default()

@@ -14,8 +14,7 @@ use crate::libfabric::bindings::*;
 use libc::{c_char, c_int, c_void};
 use std::ffi::CStr;
 
-/// The width of the program's tags. psm3 has 60 bits, and one is the engines' own.
-pub const TAG_BITS: u32 = 59;
+const TAG_MASK: u64 = (1 << crate::engine::TAG_BITS) - 1;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn fi_getinfo(

@@ -40,6 +40,7 @@ pub fn serve(gate: &Gate<State>) {
         state.engine.pause();
         let is_cut_off = state.engine.has_foreign_peer() || watch.is_cut_off(state);
         state.answer(number, Answer::Paused { name: state.engine.name(), sent: state.engine.sent(), is_cut_off });
+        state.poll_until_asked();
         state.serve_round();
         link = Arc::clone(&state.link);
     }
@@ -166,7 +167,7 @@ impl State {
         self.poll_until_asked();
     }
 
-    /// Providers move a message only while both ends poll.
+    /// Providers move a message only while both ends poll, and a peer that is not paused yet may be waiting for one.
     fn poll_until_asked(&mut self) {
         while !self.link.is_readable(if self.engine.progress() { Duration::ZERO } else { NAP }) {}
     }

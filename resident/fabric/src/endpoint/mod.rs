@@ -4,28 +4,14 @@ mod agent;
 mod gate;
 mod link;
 
-use crate::engine::Engine;
-use crate::engine::provider::Provider;
+use crate::engine::{Engine, HEAD, REPLY};
 use crate::libfabric::{Purpose, RealEndpoint};
 use ckpt_abi::call::{self, Call};
 use ckpt_abi::fabric::{Name, Report, SURVIVES_DEATHS_VARIABLE, Welcome};
 use gate::Gate;
 use link::Link;
-use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, Once, PoisonError};
 use std::thread::JoinHandle;
-
-/// The program is promised no more than verbs can carry, so that it can be restarted on any provider.
-const MOST_MESSAGE_BYTES: usize = 1 << 30;
-const MOST_INJECT_BYTES: usize = 16 << 10;
-
-/// What the program has been promised. It comes from the process's first real endpoint, and later ones keep to it.
-#[derive(Clone, Copy)]
-pub struct Limits {
-    pub message_bytes: usize,
-    pub inject_bytes: usize,
-}
-
-static LIMITS: OnceLock<Limits> = OnceLock::new();
 
 pub struct Endpoint {
     pub gate: Gate<State>,
@@ -40,30 +26,21 @@ pub struct State {
     is_closed: bool,
 }
 
-/// This is known once an endpoint has been opened.
-pub fn limits() -> Option<Limits> {
-    LIMITS.get().copied()
-}
-
 impl Endpoint {
-    /// Opens an endpoint, or tells the user why not.
-    pub fn open() -> Option<Arc<Self>> {
-        Self::try_open().inspect_err(|cause| eprintln!("ckpt: this rank cannot open the network: {cause}")).ok()
+    /// Opens an endpoint for tags with the bits of `tag_mask`, or tells the user why not.
+    pub fn open(tag_mask: u64) -> Option<Arc<Self>> {
+        Self::try_open(tag_mask | HEAD | REPLY)
+            .inspect_err(|cause| eprintln!("ckpt: this rank cannot open the network: {cause}"))
+            .ok()
     }
 
-    fn try_open() -> Result<Arc<Self>, String> {
+    fn try_open(tag_mask: u64) -> Result<Arc<Self>, String> {
         let (link, Welcome { id, options }) =
             Link::join().map_err(|error| format!("cannot reach its proxy: {error}"))?;
         let survives_deaths = std::env::var_os(SURVIVES_DEATHS_VARIABLE).is_some();
-        let message_bytes = limits().map_or(0, |limits| limits.message_bytes);
-        let mut purpose = Purpose { id, options, needs_sources: survives_deaths, message_bytes };
+        let purpose = Purpose { id, options, needs_sources: survives_deaths, tag_mask };
         let mut failures = Vec::new();
         let real = RealEndpoint::open(&purpose, &mut failures).ok_or_else(|| failures.join("; "))?;
-        let own_limits = || Limits {
-            message_bytes: real.message_bytes.min(MOST_MESSAGE_BYTES),
-            inject_bytes: real.inject_bytes().min(MOST_INJECT_BYTES),
-        };
-        purpose.message_bytes = LIMITS.get_or_init(own_limits).message_bytes;
         let name = real.opened.name;
         link.send(&Report::Joined { opened: real.opened.clone(), failures });
 

@@ -1,8 +1,8 @@
 //! Polling the provider, and what each kind of completion leads to.
 
-use super::Engine;
 use super::operations::{Op, Role};
 use super::provider::{Address, Completion, Event, Provider, Refusal};
+use super::{Engine, HEAD};
 use crate::libfabric::flags::{FAILURE_WAITS, TRUNCATED, UNTAGGED_SENT};
 use ckpt_abi::fabric::EndpointId;
 use std::mem::MaybeUninit;
@@ -25,8 +25,8 @@ impl<P: Provider> Engine<P> {
         for index in 0..count {
             // SAFETY: the provider has filled this many.
             let completion = unsafe { completions.get_unchecked_mut(index).assume_init_mut() };
-            let Some(op) = Op::from_context(completion.context).filter(|&op| self.pool[op].role <= Role::Receive)
-            else {
+            let is_plain = |&op: &Op| self.pool[op].role <= Role::Receive && completion.tag & HEAD == 0;
+            let Some(op) = Op::from_context(completion.context).filter(is_plain) else {
                 return self.finish_poll(completions, index, count);
             };
             // A send counts 0, and a receive 1.
@@ -122,14 +122,14 @@ impl<P: Provider> Engine<P> {
                 self.finish_trial_send(event);
             }
             Role::Receive | Role::CancelledReceive => {
-                let from = self.pool.free(op).pattern.from;
-                self.count_message(event, self.peers.id_of(from), source);
-                self.report(event.with_context(context));
+                let receive = self.pool.free(op);
+                self.count_message(event, self.peers.id_of(receive.pattern.from), source);
+                self.report_receive(event.with_context(context), receive.buffer);
             }
             Role::ClaimedReceive => {
-                let peer = self.pool.free(op).peer;
-                self.count_message(event, peer, source);
-                self.report(event.with_context(context));
+                let receive = self.pool.free(op);
+                self.count_message(event, receive.peer, source);
+                self.report_receive(event.with_context(context), receive.buffer);
             }
             Role::ReplyReceive => {
                 self.count_message(event, self.pool[op].peer, source);

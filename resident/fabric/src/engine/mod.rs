@@ -8,10 +8,12 @@
 //! | this one | Sends and receives of tagged messages |
 //! | `completions` | Polling, and what each kind of completion leads to |
 //! | `stash` | The messages that have been taken out of the provider's matching, and peeks |
+//! | `announced` | Messages that stay with their sender until they are matched |
 //! | `packets` | Untagged messages, reads of remote memory, and the engines' own messages |
 //! | `round`, `drain` | A round's steps, and their arithmetic |
 //! | `reopen` | The change from one real endpoint to another |
 
+mod announced;
 mod completions;
 mod drain;
 mod operations;
@@ -29,6 +31,7 @@ pub use operations::Op;
 pub use round::DrainStep;
 
 use crate::libfabric::flags::{RECEIVED, SENT};
+use announced::Announced;
 use ckpt_abi::fabric::{EndpointId, Name};
 use drain::{LARGE_BYTES, Tally};
 use operations::{Pool, Role};
@@ -39,7 +42,14 @@ use round::Pause;
 use stash::Message;
 use std::collections::{BTreeMap, VecDeque};
 
-/// A large send that was on offer when its provider was closed. Its receiver will fetch it or release it.
+/// The program's tags have this many bits, and the next two are the engine's. psm3 has no more than that.
+pub const TAG_BITS: u32 = 58;
+/// Marks the head of an announced message. Every receive of the program's ignores it.
+pub const HEAD: u64 = 1 << TAG_BITS;
+/// Marks a chunk that has been asked for.
+pub const REPLY: u64 = HEAD << 1;
+
+/// A send that was announced, or on offer when its provider was closed. Its receiver will read it or release it.
 struct ParkedSend {
     to: EndpointId,
     buffer: Buffer,
@@ -63,6 +73,7 @@ pub struct Engine<P> {
     /// By receiver, tag and number, the large sends after which no other with that receiver and tag has completed.
     offerable: BTreeMap<(EndpointId, u64, u64), Op>,
     parked: BTreeMap<u64, ParkedSend>,
+    announced: Announced,
     packets: Packets,
     /// The last peer for which the provider has refused a send.
     refused_for: Option<EndpointId>,
@@ -84,6 +95,7 @@ impl<P: Provider> Engine<P> {
             stash: VecDeque::new(),
             offerable: BTreeMap::new(),
             parked: BTreeMap::new(),
+            announced: Announced::default(),
             packets: Packets::default(),
             refused_for: None,
             pause: None,
@@ -139,6 +151,7 @@ impl<P: Provider> Engine<P> {
 
     #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, buffer: Buffer, context: Context) -> Posted {
+        let pattern = Pattern { ignore: pattern.ignore | HEAD, ..pattern };
         match self.real_source(pattern.from) {
             Some(from) if self.stash.is_empty() => self.post_receive(from, pattern, buffer, context),
             _ => self.receive_with_care(pattern, buffer, context),
@@ -226,6 +239,9 @@ impl<P: Provider> Engine<P> {
 
     #[inline(never)]
     fn send_large(&mut self, to: Address, tag: u64, data: Option<u64>, buffer: Buffer, context: Context) -> Posted {
+        if buffer.len() > self.provider.message_bytes() {
+            return self.send_announced(to, tag, data, buffer, context);
+        }
         let Some((id, real)) = self.destination(to)? else {
             self.report(Event::done(context, SENT));
             return Ok(());

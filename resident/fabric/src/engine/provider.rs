@@ -9,6 +9,9 @@ pub type Address = u64;
 /// The source of a receive that takes any.
 pub const ANY: Address = u64::MAX;
 
+/// Every provider takes a message of this length. Soft-RoCE takes no more.
+pub const CHUNK_BYTES: usize = if cfg!(test) { 100 << 10 } else { 8 << 20 };
+
 /// The program's own pointer for an operation, which comes back in its completion.
 pub type Context = usize;
 
@@ -126,6 +129,8 @@ pub struct Pattern {
 pub trait Provider {
     /// The longest message that [`Self::inject`] takes.
     fn inject_bytes(&self) -> usize;
+    /// The longest message that [`Self::send`] takes.
+    fn message_bytes(&self) -> usize;
     /// The bits that a tag may have.
     fn tag_mask(&self) -> u64;
     fn insert(&mut self, names: &[Name]) -> Vec<Route>;

@@ -1,8 +1,9 @@
 //! The messages that have been taken out of the provider's matching, by a drain or by the program's own claim.
 
-use super::Engine;
 use super::operations::{Op, Role};
+use super::packets::Source;
 use super::provider::{ANY, Buffer, Completion, Context, Event, Pattern, Posted, Provider, Refusal};
+use super::{Engine, HEAD};
 use crate::libfabric::flags::{HAS_DATA, RECEIVED, TRUNCATED};
 use ckpt_abi::fabric::EndpointId;
 
@@ -51,22 +52,26 @@ impl<P: Provider> Engine<P> {
 
     /// Returns the envelope of the message that a receive would take. With a `claimant`, it is kept for that.
     pub fn find(&mut self, pattern: Pattern, claimant: Option<Context>) -> Result<Option<Completion>, Refusal> {
-        if let Some(index) = self.find_in_stash(pattern) {
-            self.stash[index].claimed_by = claimant;
-            return Ok(Some(self.stash[index].envelope));
-        }
-        let Some(from) = self.real_source(pattern.from) else { return Ok(None) };
-        let real = Pattern { from, ..pattern };
-        match claimant {
-            Some(_) => self.claim(real, self.peers.id_of(pattern.from), claimant),
-            None => self.look(real),
-        }
+        let pattern = Pattern { ignore: pattern.ignore | HEAD, ..pattern };
+        let real = self.real_source(pattern.from).map(|from| Pattern { from, ..pattern });
+        let found = match (self.find_in_stash(pattern), real) {
+            (Some(index), _) => {
+                self.stash[index].claimed_by = claimant;
+                Some(self.stash[index].envelope)
+            }
+            (None, Some(real)) if claimant.is_some() => self.claim(real, self.peers.id_of(pattern.from), claimant)?,
+            (None, Some(real)) => self.look(real)?,
+            (None, None) => None,
+        };
+        Ok(found.map(|found| self.reveal(found, claimant)))
     }
 
     /// Receives the message that was claimed for `claimant`.
     pub fn receive_claimed(&mut self, claimant: Context, buffer: Buffer, context: Context) -> Posted {
         let index = self.stash.iter().position(|message| message.claimed_by == Some(claimant));
+        self.announced.hand_over(claimant, context);
         self.deliver(index.ok_or(Refusal::of(libc::ENOMSG))?, buffer, context)
+            .inspect_err(|_| self.announced.hand_over(context, claimant))
     }
 
     pub(super) fn find_in_stash(&self, pattern: Pattern) -> Option<usize> {
@@ -87,6 +92,7 @@ impl<P: Provider> Engine<P> {
                 self.provider.receive_claimed(self.pool[op].pattern, buffer, op)?;
                 self.pool[op].role = Role::ClaimedReceive;
                 self.pool[op].context = context;
+                self.pool[op].buffer = buffer;
             }
             (Contents::Pulled(op), _) => {
                 let pull = &mut self.pool[op];
@@ -99,7 +105,7 @@ impl<P: Provider> Engine<P> {
                     self.finish_pull(op, error);
                 }
             }
-            (Contents::Parked(key), Some(sender)) => self.fetch(sender, key, buffer, receipt)?,
+            (Contents::Parked(key), Some(sender)) => self.read_from(sender, Source::Parked(key), buffer, receipt),
             (Contents::Parked(_) | Contents::Lost, _) => {
                 self.report(Event::failed(context, RECEIVED, libc::ECONNRESET))
             }
@@ -147,7 +153,7 @@ impl<P: Provider> Engine<P> {
         }
         let pull = self.pool.free(op);
         pull.buffer.fill(&pull.bytes);
-        self.report(if error == 0 { pull.event } else { Event { error, ..pull.event } });
+        self.report_receive(if error == 0 { pull.event } else { Event { error, ..pull.event } }, pull.buffer);
     }
 
     /// Providers answer a peek from what they have, so waiting for it takes no time, and leaves none open at a round.

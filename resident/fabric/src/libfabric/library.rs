@@ -84,7 +84,6 @@ impl Library {
 
     fn load(provider: &str, epoch: u32) -> Result<Self, String> {
         let original = programs_libfabric()?.path();
-        set_variables(provider, epoch, &original);
         let fabric = load_copy(&original)?;
         let rdmacm = if provider.starts_with(TCP) { None } else { Handle::open("librdmacm.so.1").ok() };
         let rdmacm = rdmacm.map(|original| load_copy(&original.path())).transpose()?;
@@ -104,6 +103,7 @@ impl Library {
                 strerror: fabric.function(c"fi_strerror")?,
             }
         };
+        set_variables(provider, epoch, library.version, &original);
         library.rebind()?;
         library.load_providers()?;
         // Some builds keep each provider in a library of its own, which has been bound to the program's libfabric.
@@ -207,12 +207,14 @@ fn variables() -> MutexGuard<'static, Vec<(&'static CStr, Option<&'static CStr>)
 }
 
 /// Providers keep pointers to the values, so those are never freed.
-fn set_variables(provider: &str, epoch: u32, libfabric: &Path) {
+fn set_variables(provider: &str, epoch: u32, version: u32, libfabric: &Path) {
     let keep = |value: Vec<u8>| CString::new(value).ok().map(|value| &*Box::leak(value.into_boxed_c_str()));
     // The job's own FI_PROVIDER keeps any other libfabric on TCP.
     let mut list = vec![(c"FI_PROVIDER", keep(provider.into()))];
     // The interface of the first hosts means nothing on later ones.
     list.extend((epoch > 0).then_some((c"FI_TCP_IFACE", None)));
+    // Before libfabric 2, a peek takes each segment of a message for a message. So rxm is kept from making segments.
+    list.extend((version >> 16 < 2).then_some((c"FI_OFI_RXM_SAR_LIMIT", Some(c"1"))));
     // A copy cannot find providers by its own path.
     let beside = libfabric.with_file_name("libfabric");
     if beside.is_dir() && std::env::var_os("FI_PROVIDER_PATH").is_none() {

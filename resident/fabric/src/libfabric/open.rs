@@ -3,7 +3,7 @@
 use super::bindings::*;
 use super::library::Library;
 use super::{RealEndpoint, call, credentials, devices};
-use crate::api::TAG_BITS;
+use crate::engine::provider::CHUNK_BYTES;
 use ckpt_abi::fabric::{EndpointId, Name, OpenOptions, Opened, TCP};
 use std::ffi::{CStr, CString};
 use std::net::IpAddr;
@@ -20,8 +20,8 @@ pub struct Purpose {
     pub options: OpenOptions,
     /// Whether completions must tell a message's source.
     pub needs_sources: bool,
-    /// The longest message that the program has been promised, or 0.
-    pub message_bytes: usize,
+    /// The bits that tags must be able to have.
+    pub tag_mask: u64,
 }
 
 /// The objects of a real endpoint, in the order of opening. Dropping this closes them.
@@ -135,7 +135,7 @@ unsafe fn choose(infos: *mut fi_info, provider: &str, purpose: &Purpose) -> Resu
     unsafe {
         let all = std::iter::successors(infos.as_ref(), |info| info.next.as_ref());
         let is_able = |info: &&fi_info| {
-            tag_mask(&*info.ep_attr) >> TAG_BITS != 0 && (*info.ep_attr).max_msg_size >= purpose.message_bytes
+            tag_mask(&*info.ep_attr) >= purpose.tag_mask && (*info.ep_attr).max_msg_size >= CHUNK_BYTES
         };
         let drawbacks = |info: &&fi_info| {
             let address = source_address(info);

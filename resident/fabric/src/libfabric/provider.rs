@@ -20,7 +20,7 @@ pub struct RealEndpoint {
     pub(super) cq: *mut fid_cq,
     pub(super) av: *mut fid_av,
     pub(super) inject_bytes: usize,
-    pub message_bytes: usize,
+    pub(super) message_bytes: usize,
     pub(super) tag_mask: u64,
     pub(super) knows_sources: bool,
     pub opened: Opened,
@@ -58,7 +58,7 @@ impl RealEndpoint {
     fn route_to(&mut self, name: Name) -> Route {
         let av = self.av;
         let mut address = ANY;
-        if name.family() != self.opened.name.family() {
+        if !self.is_open() || name.family() != self.opened.name.family() {
             return Route::Foreign;
         }
         // SAFETY: the name holds one address of this provider's format.
@@ -89,6 +89,10 @@ impl Provider for RealEndpoint {
     #[inline(always)]
     fn inject_bytes(&self) -> usize {
         self.inject_bytes
+    }
+
+    fn message_bytes(&self) -> usize {
+        self.message_bytes
     }
 
     fn tag_mask(&self) -> u64 {

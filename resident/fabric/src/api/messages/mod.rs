@@ -3,6 +3,7 @@
 //! Their callers pass an endpoint of ours, and keep each buffer until its operation is over. That is what makes the
 //! `unsafe` blocks here sound.
 
+pub mod open_mpi_4;
 pub mod read;
 pub mod tagged;
 pub mod untagged;

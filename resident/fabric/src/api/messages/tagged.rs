@@ -24,7 +24,7 @@ macro_rules! engine_call {
     ($name:ident($($argument:ident: $kind:ty),*), |$engine:ident| $work:expr) => {
         #[allow(clippy::too_many_arguments)]
         #[inline(never)]
-        unsafe extern "C" fn $name(ep: *mut fid_ep, $($argument: $kind),*) -> isize {
+        pub(super) unsafe extern "C" fn $name(ep: *mut fid_ep, $($argument: $kind),*) -> isize {
             #[cold]
             #[inline(never)]
             unsafe extern "C" fn later(ep: *mut fid_ep, $($argument: $kind),*) -> isize {
@@ -65,7 +65,7 @@ engine_call!(
     |engine| engine.inject(to, tag, Some(data), Buffer::new(start, length))
 );
 
-unsafe extern "C" fn receive_message(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) -> isize {
+pub(super) unsafe extern "C" fn receive_message(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) -> isize {
     // SAFETY: see the comment of `messages`.
     let (handle, message) = unsafe { (Handle::of(ep), &*message) };
     let pattern = Pattern { from: message.addr, tag: message.tag, ignore: message.ignore };
@@ -81,7 +81,7 @@ unsafe extern "C" fn receive_message(ep: *mut fid_ep, message: *const fi_msg_tag
     })
 }
 
-unsafe extern "C" fn send_message(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) -> isize {
+pub(super) unsafe extern "C" fn send_message(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) -> isize {
     // SAFETY: see the comment of `messages`.
     let (handle, message) = unsafe { (Handle::of(ep), &*message) };
     let data = has(flags, FI_REMOTE_CQ_DATA).then_some(message.data);

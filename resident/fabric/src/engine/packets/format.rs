@@ -1,5 +1,6 @@
 //! The bytes of a packet: a header of 16, and then a part of an untagged message or a [`Control`].
 
+use crate::engine::announced::Announcement;
 use ckpt_abi::fabric::{EndpointId, Name};
 use serde::{Deserialize, Serialize};
 
@@ -17,15 +18,26 @@ pub enum Kind {
 /// What one engine asks of another.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Control {
-    /// Asks for up to `length` bytes, in a tagged message that has the engines' bit and `number` as its tag.
-    Ask { asker: Name, source: Source, length: u64, number: u64 },
+    Ask(Ask),
+    Announce(Announcement),
     /// The parked send with this key has been received already.
     Release(u64),
     /// Proves that a newly opened endpoint can be reached.
     Ping,
 }
 
+/// Asks for some bytes of `source`, in a reply whose tag has `number` in it.
 #[derive(Debug, Serialize, Deserialize)]
+pub struct Ask {
+    pub asker: Name,
+    pub source: Source,
+    pub offset: u64,
+    pub length: u64,
+    pub is_last: bool,
+    pub number: u64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Source {
     Parked(u64),
     Region { key: u64, offset: u64 },

@@ -3,18 +3,19 @@
 //! Those cannot be peeked at, so they always land in an inbox of ours. They carry the program's untagged messages
 //! and the engines' own.
 
-mod control;
 mod format;
+mod reads;
 mod untagged;
 
-pub use format::Control;
+pub use format::{Control, Source};
 
 use super::Engine;
 use super::operations::{Op, Role};
 use super::provider::{Address, Buffer, Context, Event, Posted, Provider, Refusal, Route};
 use crate::libfabric::flags::{SENT, UNTAGGED_SENT};
-use ckpt_abi::fabric::EndpointId;
+use ckpt_abi::{fabric::EndpointId, frame};
 use format::Kind;
+use reads::Reads;
 use std::collections::{BTreeMap, VecDeque};
 use untagged::Untagged;
 
@@ -31,8 +32,7 @@ struct Outgoing {
 
 enum Body {
     Packet(Vec<u8>),
-    /// The answer to a [`Control::Ask`] with this number.
-    Reply(u64, Buffer),
+    Tagged(u64, Buffer),
 }
 
 #[derive(Default)]
@@ -41,24 +41,46 @@ pub struct Packets {
     inbox: VecDeque<Op>,
     outbox: BTreeMap<EndpointId, VecDeque<Outgoing>>,
     untagged: Untagged,
+    reads: Reads,
 }
 
 impl Packets {
     pub fn has_work(&self) -> bool {
-        self.inbox.len() < INBOX_PACKETS || !self.outbox.is_empty()
+        self.inbox.len() < INBOX_PACKETS || !self.outbox.is_empty() || self.reads.has_work()
     }
 }
 
 impl<P: Provider> Engine<P> {
+    /// Sends an empty tagged message, which may overtake others.
+    pub fn signal(&mut self, to: EndpointId, tag: u64) {
+        self.enqueue(to, Outgoing { role: Role::SilentSend, context: 0, body: Body::Tagged(tag, Buffer::default()) });
+        self.flush_outbox();
+    }
+
+    pub(super) fn send_control(&mut self, to: EndpointId, control: &Control) {
+        self.enqueue(to, self.control_packet(Role::SilentSend, control));
+    }
+
+    /// Sends `control` now or not at all.
+    pub(super) fn post_control(&mut self, to: EndpointId, control: &Control) -> Posted {
+        self.post(to, &mut self.control_packet(Role::SilentSend, control))
+    }
+
+    /// Sends `control` although the endpoint is paused, as a part of the trial of a new provider.
+    pub(super) fn post_trial(&mut self, to: EndpointId, control: &Control) -> Posted {
+        self.post(to, &mut self.control_packet(Role::TrialSend, control))
+    }
+
     pub(super) fn fill_inbox(&mut self) {
         while self.packets.inbox.len() < INBOX_PACKETS && self.post_to_inbox(vec![0; PACKET_BYTES]).is_ok() {}
     }
 
     /// Nothing is posted while the endpoint is paused, as its counts have been given out.
     pub(super) fn flush_outbox(&mut self) {
-        if self.pause.is_some() || self.packets.outbox.is_empty() {
+        if self.pause.is_some() || !self.packets.has_work() {
             return;
         }
+        self.ask_for_chunks();
         let mut outbox = std::mem::take(&mut self.packets.outbox);
         outbox.retain(|&to, queue| {
             while queue.front_mut().is_some_and(|outgoing| self.post(to, outgoing) != Err(Refusal::AGAIN)) {
@@ -113,6 +135,21 @@ impl<P: Provider> Engine<P> {
         receive.bytes
     }
 
+    fn take_control(&mut self, bytes: &[u8]) {
+        match frame::from_bytes(bytes) {
+            Ok(Control::Ask(ask)) => self.take_ask(ask),
+            Ok(Control::Announce(announcement)) => self.take_announcement(announcement),
+            Ok(Control::Release(key)) => self.take_release(key),
+            Ok(Control::Ping) => self.note_ping(),
+            Err(_) => self.report(Event::failed(0, 0, libc::EPROTO)),
+        }
+    }
+
+    fn control_packet(&self, role: Role, control: &Control) -> Outgoing {
+        let bytes = frame::to_bytes(control).expect("a control message can be encoded");
+        Outgoing { role, context: 0, body: Body::Packet(format::encode(self.name.id(), Kind::Control, &bytes)) }
+    }
+
     fn enqueue(&mut self, to: EndpointId, outgoing: Outgoing) {
         self.packets.outbox.entry(to).or_default().push_back(outgoing);
         self.has_work = true;
@@ -143,9 +180,8 @@ impl<P: Provider> Engine<P> {
                 let buffer = self.pool.attach_bytes(op, std::mem::take(bytes));
                 self.provider.send_untagged(real, buffer, op).inspect_err(|_| *bytes = self.pool.free(op).bytes)
             }
-            Body::Reply(number, buffer) => {
-                let tag = self.reply_tag(*number);
-                self.provider.send(real, tag, None, *buffer, op).inspect_err(|_| self.pool.free_plain(op))
+            Body::Tagged(tag, buffer) => {
+                self.provider.send(real, *tag, None, *buffer, op).inspect_err(|_| self.pool.free_plain(op))
             }
         }
     }

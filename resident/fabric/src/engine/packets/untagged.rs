@@ -32,10 +32,13 @@ pub struct Untagged {
 
 impl<P: Provider> Engine<P> {
     /// Sends a copy of `bytes`. The program gets a completion only if it gives a `context`.
+    ///
+    /// Such a send is never refused, as Open MPI's one-sided calls hang if one is. Any other cannot be kept waiting,
+    /// as the program need not poll after it.
     pub fn send_untagged(&mut self, to: Address, data: Option<u32>, bytes: &[u8], context: Option<Context>) -> Posted {
         let id = self.peers.id_of(to).ok_or(Refusal::of(libc::EINVAL))?;
         self.flush_outbox();
-        if self.packets.outbox.contains_key(&id) {
+        if context.is_none() && self.packets.outbox.contains_key(&id) {
             return Err(Refusal::AGAIN);
         }
         let count = bytes.len().div_ceil(PART_BYTES).max(1);
@@ -46,7 +49,7 @@ impl<P: Provider> Engine<P> {
             let role = if is_last && context.is_some() { Role::UntaggedSend } else { Role::SilentSend };
             let body = Body::Packet(format::encode(self.name.id(), kind, part));
             let mut outgoing = Outgoing { role, context: context.unwrap_or(0), body };
-            if index > 0 {
+            if index > 0 || context.is_some() {
                 self.enqueue(id, outgoing);
             } else if self.post(id, &mut outgoing) == Err(Refusal::AGAIN) {
                 return Err(Refusal::AGAIN);
