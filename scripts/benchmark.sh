@@ -7,7 +7,7 @@ source scripts/common.sh
 
 scripts/setup-tests.sh
 install_compilers
-install_packages openssl zstd
+install_packages openssl zstd valgrind
 build_release
 cargo build --locked --quiet --package ckpt-tests --bin benchmark
 as_root env CKPT_BIN="$release/ckpt" "$release/../debug/benchmark" "$@"

@@ -1,7 +1,10 @@
 /* Prints, for two ranks, the seconds of a small round trip, of a 4 MiB one, and of a stretch of
- * computing between reductions. With any argument it only starts and ends. */
+ * computing between reductions. With "large-only" it prints only the second, from the quickest of 20 batches.
+ * With another argument it only starts and ends. */
+#include <math.h>
 #include <mpi.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "gate.h"
 
@@ -30,6 +33,10 @@ int main(int count, char **arguments) {
             MPI_Allreduce(MPI_IN_PLACE, &word, 1, MPI_UINT64_T, MPI_BXOR, MPI_COMM_WORLD);
         }
         if (rank == 0) printf("%g %g %g\n", small, large, MPI_Wtime() - start);
+    } else if (strcmp(arguments[1], "large-only") == 0) {
+        double least = 1;
+        for (int batch = 0; batch < 20; batch++) least = fmin(least, round_trip(rank, sizeof message, 10));
+        if (rank == 0) printf("%g\n", least);
     }
     MPI_Finalize();
 }

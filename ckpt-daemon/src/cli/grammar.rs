@@ -144,6 +144,9 @@ pub enum Action {
         /// Hold an array on a GPU, in place of a socket
         #[arg(long)]
         gpu: bool,
+        /// Pass messages over RDMA, in place of holding a socket
+        #[arg(long)]
+        rdma: bool,
         /// Only print what this host has and lacks
         #[arg(long)]
         features: bool,

@@ -104,6 +104,7 @@ fn run_command(Parsed { cli, given, programs, as_mpiexec, srun }: Parsed, variab
             print_bytes(report.as_bytes()).map(|()| status)
         }
         Action::Probe { features: true, .. } => commands::doctor::probe::report_features(),
+        Action::Probe { rdma: true, .. } => commands::doctor::rdma_probe::run(),
         Action::Probe { gpu: false, .. } => commands::doctor::probe::run(),
         Action::Probe { gpu: true, .. } => commands::doctor::probe::run_on_gpu(),
         Action::SetupCriu { folder } => commands::setup_criu::run(folder.as_deref()),

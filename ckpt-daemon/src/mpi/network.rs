@@ -44,8 +44,8 @@ const OPEN_MPI_WITH_STAND_IN: [(&str, &str); 6] = [
     // The first is the name in Open MPI 4.1 and later.
     ("OMPI_MCA_opal_common_ofi_provider_include", "ckpt"),
     ("OMPI_MCA_mtl_ofi_provider_include", "ckpt"),
-    // The stand-in has only messages.
-    ("OMPI_MCA_btl_ofi_mode", "1"),
+    // This serves windows, and messages too where `cm` is not used.
+    ("OMPI_MCA_btl_ofi_mode", "2"),
     // Its hooks and the registration cache's would overwrite each other.
     ("OMPI_MCA_memory", "^patcher"),
 ];
@@ -69,6 +69,8 @@ pub fn choose_network(world: &mut World, uses_stand_in: bool) {
             }
             if world.survive_deaths {
                 set(fabric::SURVIVES_DEATHS_VARIABLE, "1");
+                // Open MPI's fault tolerance does not work with `cm`.
+                set("OMPI_MCA_pml", "ob1");
             }
         }
         program.env.extend(variables.into_iter().map(|(name, value)| (name.into(), value.into())));

@@ -103,9 +103,3 @@ pub struct ProviderInUse {
     /// The device or network interface.
     pub domain: String,
 }
-
-impl ProviderInUse {
-    pub fn is_rdma(&self) -> bool {
-        !self.name.starts_with(ckpt_abi::fabric::TCP)
-    }
-}

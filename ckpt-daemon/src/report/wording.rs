@@ -60,9 +60,13 @@ pub fn exit(exit: Exit) -> String {
     }
 }
 
-/// The word of `--ckpoint-network` for what is in use.
+/// The kind of network that is in use.
 pub fn network(provider: Option<&ProviderInUse>) -> &'static str {
-    if provider.is_some_and(ProviderInUse::is_rdma) { "rdma" } else { "tcp" }
+    match provider.map(|provider| provider.name.as_str()) {
+        Some(name) if ckpt_lib::fabric::RDMA_PROVIDERS.contains(&name) => "rdma",
+        Some("shm") => "shm",
+        _ => "tcp",
+    }
 }
 
 /// A command line as it could be typed, with a colon between its sections.

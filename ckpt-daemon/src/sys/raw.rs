@@ -5,6 +5,7 @@ use nix::sys::{
     resource::{Resource, setrlimit},
     signal::{SigHandler, SigSet, Signal, signal},
 };
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::{os::unix::process::CommandExt, process::Command};
 
 /// What a child process sets between fork and exec.
@@ -56,4 +57,10 @@ pub fn copy_stdin_to(fds: &[i32]) -> nix::Result<()> {
         nix::errno::Errno::result(unsafe { libc::dup2(libc::STDIN_FILENO, fd) })?;
     }
     Ok(())
+}
+
+/// Returns a duplicate of a descriptor that this process was started with, and never closes.
+pub fn duplicate_inherited(fd: i32) -> std::io::Result<OwnedFd> {
+    // SAFETY: nothing closes it. If it was never open, the call fails.
+    unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()
 }

@@ -67,6 +67,10 @@ impl NetworkRequest {
         if self.has_stand_in == Some(false) {
             return over_tcp(insists.then(|| "the job was launched without RDMA, so it stays on TCP".into()));
         }
+        // This provider is so quick that the stand-in's own cost can be measured over it.
+        if insists && !self.spans_hosts && named == ["shm"] {
+            return Ok(NetworkPlan { providers: vec!["shm".into()], notice: None });
+        }
         if !self.depends_on_hosts() || (named_rdma.is_empty() && named.iter().any(|word| word.starts_with(TCP))) {
             return over_tcp(None);
         }

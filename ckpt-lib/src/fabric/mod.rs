@@ -16,6 +16,7 @@ mod host;
 mod reopen;
 mod resource;
 
+pub use crate::sys::fabric_trial::TrialEndpoint;
 pub use choice::{NetworkChoice, NetworkPlan, NetworkRequest, RDMA_PROVIDERS};
 pub(crate) use devices::OwnDevices;
 pub use host::{HostRdma, sent_packets};

@@ -6,6 +6,7 @@
 
 pub mod cpu;
 pub mod cuda;
+pub mod fabric_trial;
 pub mod fs;
 pub mod inotify;
 pub mod ipc;

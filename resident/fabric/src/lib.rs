@@ -8,9 +8,11 @@
 //! | `engine` | An endpoint's state and protocol, with no system call |
 //! | `endpoint` | Joins an engine to its provider, and to the proxy |
 //! | `libfabric` | Loads and calls the real library |
+//! | `trial` | Lets `ckpt doctor` send messages with no MPI library |
 
 mod api;
 mod endpoint;
 mod engine;
 mod libfabric;
 mod thread;
+mod trial;

@@ -14,6 +14,8 @@ enum Stack {
     MpichUcx,
     OpenMpi4,
     OpenMpi5,
+    /// The library over the stand-in libfabric.
+    StandIn(Mpi),
 }
 
 impl Stack {
@@ -22,6 +24,7 @@ impl Stack {
             Self::MpichOfi | Self::MpichUcx => Mpi::Mpich5,
             Self::OpenMpi4 => Mpi::OpenMpi4,
             Self::OpenMpi5 => Mpi::OpenMpi5,
+            Self::StandIn(mpi) => mpi,
         }
     }
 
@@ -32,6 +35,7 @@ impl Stack {
             Self::MpichOfi => launch.env("MPIR_CVAR_CH4_NETMOD", "ofi"),
             Self::MpichUcx => launch.env("MPIR_CVAR_CH4_NETMOD", "ucx"),
             Self::OpenMpi4 | Self::OpenMpi5 => launch,
+            Self::StandIn(_) => launch.env("HYDRA_CKPOINT_NETWORK", "rdma").env("FI_PROVIDER", "tcp"),
         }
     }
 }

@@ -3,7 +3,7 @@
 //! `CKPT_TORTURE_CHECKPOINTS` and `CKPT_TORTURE_RESTARTS` set how many, and `CKPT_TORTURE_SEED` sets the seed.
 
 use crate::Stack;
-use ckpt_tests::{Cluster, ClusterOptions, Job, Mpi, Signal, Steps, require, setting, wait_until};
+use ckpt_tests::{Cluster, ClusterOptions, Job, Mpi, Signal, Steps, program, require, setting, wait_until};
 use fastrand::Rng;
 use std::{fs, thread, time::Duration};
 
@@ -12,6 +12,12 @@ const STEPS: u64 = 5;
 /// How many restarts follow each other in one chain.
 const CHAIN: usize = 5;
 const STACKS: [Stack; 4] = [Stack::MpichOfi, Stack::OpenMpi5, Stack::MpichUcx, Stack::OpenMpi4];
+const STAND_IN_STACKS: [Stack; 4] = [
+    Stack::StandIn(Mpi::Mpich5),
+    Stack::StandIn(Mpi::OpenMpi5),
+    Stack::StandIn(Mpi::Mpich5),
+    Stack::StandIn(Mpi::OpenMpi4),
+];
 const PATTERNS: [&str; 6] = ["mixed", "ring", "all", "shift", "collective", "fanin"];
 
 struct Torture {
@@ -26,15 +32,10 @@ struct Torture {
 impl Torture {
     /// Runs a launch and then a chain of restarts, each from a checkpoint that the run before it took.
     fn run_chain(&mut self, stack: Stack) {
-        // UCX hangs in a many-to-one pattern under its own launcher too.
-        let patterns = if stack == Stack::MpichUcx { &PATTERNS[1..5] } else { &PATTERNS[..] };
-        let pattern = self.pick(patterns);
-        let kib = self.pick(&[1, 64, 1024]);
-        let app = Steps::new(stack.mpi()).with(&format!("--steps {STEPS} --pattern {pattern} --message-kib {kib}"));
         let (nodes, per_node) = self.pick(&[(2, 1), (3, 1), (2, 2)]);
         let ranks = nodes * per_node;
+        let (app, checksum) = self.pick_program(stack, ranks);
         let hosts = self.hosts(nodes);
-        let checksum = app.checksum(ranks);
 
         self.cluster.hold_at(0);
         let mut job = stack.run(&self.cluster, &format!("{hosts} -ppn {per_node} -n {ranks} {app}")).start();
@@ -62,10 +63,30 @@ impl Torture {
         fs::remove_dir_all(self.cluster.path("checkpoints")).unwrap();
     }
 
+    /// Returns a command line, and the checksum that it must print.
+    fn pick_program(&mut self, stack: Stack, ranks: usize) -> (String, String) {
+        if matches!(stack, Stack::StandIn(_)) && self.random.u8(..3) > 0 {
+            let kinds = [("matching", ""), ("matching", "threads"), ("families", "")];
+            let (name, mode) = self.pick(&kinds[..if ranks < 3 { 2 } else { 3 }]);
+            let app = format!("{} {STEPS} {mode}", program(name, stack.mpi()));
+            self.cluster.release();
+            let checksum = self.cluster.native_checksum(stack.mpi(), ranks, &app);
+            return (app, checksum);
+        }
+        // UCX hangs in a many-to-one pattern under its own launcher too.
+        let patterns = if stack == Stack::MpichUcx { &PATTERNS[1..5] } else { &PATTERNS[..] };
+        let pattern = self.pick(patterns);
+        let kib = self.pick(&[1, 64, 1024]);
+        let app = Steps::new(stack.mpi()).with(&format!("--steps {STEPS} --pattern {pattern} --message-kib {kib}"));
+        (app.to_string(), app.checksum(ranks))
+    }
+
     /// Checkpoints the job until it ends. It returns the checkpoints from while the job was held, and those from after.
     fn checkpoint_at_random(&mut self, job: &mut Job) -> (Vec<u64>, Vec<u64>) {
         // Checkpoints start as soon as there is a rank, so that the first ones fall in MPI_Init.
-        job.wait_for("a rank", |_| self.cluster.processes_named("steps").pop());
+        job.wait_for("a rank", |_| {
+            ["steps", "matching", "families"].iter().find_map(|name| self.cluster.processes_named(name).pop())
+        });
         let mut held = Vec::new();
         for _ in 0..self.per_run {
             self.sleep_at_random();
@@ -109,6 +130,15 @@ impl Torture {
 
 #[test]
 fn no_wrong_answer_and_no_hang() {
+    torture(&STACKS);
+}
+
+#[test]
+fn no_wrong_answer_and_no_hang_over_the_stand_in() {
+    torture(&STAND_IN_STACKS);
+}
+
+fn torture(stacks: &[Stack]) {
     require!(Mpi::Mpich5, Mpi::OpenMpi5, Mpi::OpenMpi4);
     let checkpoints = setting("CKPT_TORTURE_CHECKPOINTS", 100usize);
     let restarts = setting("CKPT_TORTURE_RESTARTS", 20usize);
@@ -120,7 +150,7 @@ fn no_wrong_answer_and_no_hang() {
         checkpoints: 0,
         restarts: 0,
     };
-    for stack in STACKS.into_iter().cycle() {
+    for &stack in stacks.iter().cycle() {
         if torture.checkpoints >= checkpoints && torture.restarts >= restarts {
             break;
         }

@@ -1,7 +1,7 @@
 //! Each MPI library over the stand-in.
 
 use crate::{STAND_IN, restart_elsewhere, start_four_ranks};
-use ckpt_tests::{Cluster, Mpi, program, require};
+use ckpt_tests::{Cluster, Mpi, program, require, tools};
 
 /// Takes a checkpoint at each step up to `last_step`, and restarts from the last on other hosts.
 fn gives_the_native_checksum_when_moved(mpi: Mpi, app: &str, last_step: u64) {
@@ -47,6 +47,18 @@ fn large_unexpected_messages_stay_with_their_sender(mpi: Mpi) {
     restart_elsewhere(&cluster).assert_checksum(&checksum);
 }
 
+fn a_pool_of_mpi4py_futures(mpi: Mpi) {
+    let checksum: u64 = (1..=4).flat_map(|step| 0..20 * step).map(|number| number * number).sum();
+    let cluster = Cluster::new(2);
+    cluster.install(tools::checkout().join("tests/programs/futures.py"), "sums.py");
+    let python = if mpi == Mpi::OpenMpi4 { "/usr/bin/python3".into() } else { mpi.tool("python") };
+    cluster.hold_at(0);
+    let mut job = cluster.start(&format!("ckpt run {STAND_IN} -hosts node1:2,node2:2 -usize 3 -n 1 {python} sums.py"));
+    cluster.checkpoint_at(&mut job, 2);
+    cluster.crash(job);
+    restart_elsewhere(&cluster).assert_resumed_after(2).assert_checksum(&checksum.to_string());
+}
+
 fn spawned_worlds(mpi: Mpi) {
     let cluster = Cluster::new(2);
     cluster.hold_at(0);
@@ -77,5 +89,6 @@ for_each_library! {
     every_family_of_calls: mpich_5 = Mpich5, open_mpi_4 = OpenMpi4, open_mpi_5 = OpenMpi5;
     two_threads_match_messages_in_every_way: mpich_5 = Mpich5, open_mpi_4 = OpenMpi4, open_mpi_5 = OpenMpi5;
     large_unexpected_messages_stay_with_their_sender: mpich_5 = Mpich5, open_mpi_5 = OpenMpi5;
+    a_pool_of_mpi4py_futures: mpich_5 = Mpich5, open_mpi_4 = OpenMpi4;
     spawned_worlds: mpich_5 = Mpich5, open_mpi_4 = OpenMpi4, open_mpi_5 = OpenMpi5;
 }

@@ -1,5 +1,8 @@
 //! Tests the stand-in libfabric over the tcp provider. `guest_cluster` has the tests on Soft-RoCE.
 
+mod choice;
+mod deaths;
+mod failures;
 mod libraries;
 
 use ckpt_tests::{Cluster, HostOptions, Job, Outcome};

@@ -4,6 +4,8 @@ mod features;
 pub mod probe;
 mod process;
 mod program;
+mod rdma;
+pub mod rdma_probe;
 mod scratch;
 mod trial;
 
@@ -34,7 +36,7 @@ enum Status {
 /// The outcome of one check. Its fields are the JSON that `--json` prints.
 #[derive(Debug, Serialize)]
 struct Finding {
-    /// Which check this is: `prefix`, `restore`, `gpu`, `network`, `kernel`, `cpu`, `space` or `program`.
+    /// Which check this is: `prefix`, `restore`, `gpu`, `network`, `rdma`, `kernel`, `cpu`, `space` or `program`.
     check: &'static str,
     host: Option<String>,
     status: Status,
@@ -124,6 +126,7 @@ fn run_checks(
         let outcome = trial("together").launch_on_all(&working_hosts);
         findings.push(Finding::new("network", None, &outcome, &success));
     }
+    findings.extend(rdma::check(&trial("rdma"), &working_hosts, &host_features));
     findings.extend(features::kernel_findings(&host_features));
     findings.extend(features::cpu_finding(&host_features));
     findings.extend(free_bytes.map(|free_bytes| space(free_bytes, memory_bytes)));

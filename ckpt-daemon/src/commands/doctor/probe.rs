@@ -1,6 +1,7 @@
 //! `ckpt probe` is the process that the doctor checkpoints and restores.
 
 use anyhow::{Context, Result, ensure};
+use ckpt_lib::fabric::{HostRdma, TrialEndpoint};
 use ckpt_lib::gpu::{KernelTrial, Vendor};
 use ckpt_lib::host::{self, Baseline};
 use serde::{Deserialize, Serialize};
@@ -68,6 +69,8 @@ pub struct HostFeatures {
     /// The name of each feature that its kernel lacks, and what that costs.
     pub lacking: Vec<(String, String)>,
     pub cpu_features: BTreeSet<String>,
+    pub rdma: HostRdma,
+    pub has_libfabric: bool,
 }
 
 impl HostFeatures {
@@ -80,6 +83,12 @@ impl HostFeatures {
 pub fn report_features() -> Result<u8> {
     ckpt_lib::sandbox::enter()?;
     let lacking = host::lacking_kernel_features().map(|(name, cost)| (name.into(), cost.into())).collect();
-    println!("features {}", serde_json::to_string(&HostFeatures { lacking, cpu_features: host::cpu_features()? })?);
+    let features = HostFeatures {
+        lacking,
+        cpu_features: host::cpu_features()?,
+        rdma: HostRdma::of_this_host(),
+        has_libfabric: TrialEndpoint::finds_libfabric(),
+    };
+    println!("features {}", serde_json::to_string(&features)?);
     Ok(0)
 }

@@ -61,7 +61,7 @@ impl Trial<'_> {
     }
 
     /// Asks `launcher` for a checkpoint. If that fails, the job is ended.
-    fn checkpoint(&self, launcher: &mut CkptProcess, options: &[&str]) -> Result<()> {
+    pub fn checkpoint(&self, launcher: &mut CkptProcess, options: &[&str]) -> Result<()> {
         let asked = CkptProcess::start(self.command("checkpoint").args(options))?.finish(0);
         if asked.is_err() {
             // The probe exits at the end of its input. A job that has failed before that knows the cause best.
@@ -71,9 +71,14 @@ impl Trial<'_> {
         asked.context("the checkpoint failed")
     }
 
-    fn stop_and_restart(&self, mut first: CkptProcess, hosts: &NamedTempFile, token: &str) -> Result<()> {
-        self.checkpoint(&mut first, &["--stop"])?;
-        first.finish(EXIT_STOPPED).context("the checkpoint failed")?;
+    /// Ends the job with a checkpoint.
+    pub fn stop(&self, mut launcher: CkptProcess) -> Result<()> {
+        self.checkpoint(&mut launcher, &["--stop"])?;
+        launcher.finish(EXIT_STOPPED).context("the checkpoint failed")
+    }
+
+    fn stop_and_restart(&self, first: CkptProcess, hosts: &NamedTempFile, token: &str) -> Result<()> {
+        self.stop(first)?;
 
         let mut second = CkptProcess::start(self.command("restart").arg("-f").arg(hosts.path()).args(self.options))?;
         if let Some(mut stdin) = second.child.stdin.take() {
@@ -88,10 +93,10 @@ impl Trial<'_> {
     /// Launches one job on all the hosts. Every launch proves that each can rejoin its connections with the others.
     pub fn launch_on_all(&self, hosts: &[Host]) -> Result<()> {
         let hosts = host_file(hosts)?;
-        self.launch(&hosts, &["--stdin=none"], &[])?.finish(0)
+        self.launch(&hosts, &["--stdin=none", "--ckpoint-network=tcp"], &[])?.finish(0)
     }
 
-    fn launch(&self, hosts: &NamedTempFile, more: &[&str], for_probe: &[&str]) -> Result<CkptProcess> {
+    pub fn launch(&self, hosts: &NamedTempFile, more: &[&str], for_probe: &[&str]) -> Result<CkptProcess> {
         let mut command = self.command("run");
         command.args(["--configfile=/dev/null", "--wdir=/", "--mpi=mpich", "-f"]).arg(hosts.path());
         CkptProcess::start(command.args(more).args(self.options).arg(&self.ckpt).arg("probe").args(for_probe))
@@ -110,7 +115,7 @@ impl Trial<'_> {
 }
 
 /// Writes a host file that gives each host one slot.
-fn host_file(hosts: &[Host]) -> Result<NamedTempFile> {
+pub fn host_file(hosts: &[Host]) -> Result<NamedTempFile> {
     host_file_with_slots(hosts.iter().map(|host| Host { slots: 1, ..host.clone() }))
 }
 

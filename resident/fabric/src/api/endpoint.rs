@@ -66,7 +66,8 @@ pub unsafe extern "C" fn open(
         ops: table!(fi_ops_ep { cancel: cancel, getopt: get_option, setopt: set_option }),
         cm: table!(fi_ops_cm { getname: get_name }),
         msg: messages::untagged::table(),
-        rma: messages::read::table(),
+        rma: messages::remote_memory::table(),
+        atomic: messages::remote_memory::atomic_table(),
         tagged: messages::open_mpi_4::table().unwrap_or_else(messages::tagged::table),
         ..Default::default()
     };

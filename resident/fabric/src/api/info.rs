@@ -4,9 +4,10 @@ use super::{TAG_MASK, endpoint};
 use crate::libfabric::bindings::*;
 use crate::libfabric::loader::programs_libfabric;
 
-/// There is no `FI_RMA`, so MPI libraries carry one-sided calls in messages, which a drain can count.
-const CAPABILITIES: u64 =
+const MESSAGES: u64 =
     (FI_MSG | FI_TAGGED | FI_SEND | FI_RECV | FI_MULTI_RECV) as u64 | FI_DIRECTED_RECV | FI_LOCAL_COMM | FI_REMOTE_COMM;
+/// Only a caller that wants no tags is offered these. MPICH then carries its one-sided calls in messages.
+const REMOTE_MEMORY: u64 = (FI_RMA | FI_ATOMIC) as u64;
 const QUEUE_ENTRIES: usize = 1024;
 
 /// Returns a new description, unless `hints` ask for what is not offered.
@@ -14,8 +15,9 @@ pub unsafe fn describe(version: u32, hints: Option<&fi_info>) -> Option<*mut fi_
     // SAFETY: each of the hints' attributes is null or valid.
     let (wanted_endpoint, wanted_domain) =
         hints.map_or((None, None), |hints| unsafe { (hints.ep_attr.as_ref(), hints.domain_attr.as_ref()) });
-    let lacks_capability = hints.is_some_and(|hints| hints.caps & !CAPABILITIES != 0);
-    if lacks_capability || wanted_endpoint.is_some_and(|wanted| !matches!(wanted.type_, FI_EP_UNSPEC | FI_EP_RDM)) {
+    let wanted = hints.map_or(0, |hints| hints.caps);
+    let caps = MESSAGES | if wanted & u64::from(FI_TAGGED) == 0 { wanted & REMOTE_MEMORY } else { 0 };
+    if wanted & !caps != 0 || wanted_endpoint.is_some_and(|wanted| !matches!(wanted.type_, FI_EP_UNSPEC | FI_EP_RDM)) {
         return None;
     }
     let inject_size = endpoint::inject_bytes()?;
@@ -26,9 +28,9 @@ pub unsafe fn describe(version: u32, hints: Option<&fi_info>) -> Option<*mut fi_
     unsafe {
         type DupInfo = unsafe extern "C" fn(*const fi_info) -> *mut fi_info;
         let info = programs_libfabric().ok()?.function::<DupInfo>(c"fi_dupinfo").ok()?(std::ptr::null()).as_mut()?;
-        info.caps = CAPABILITIES;
+        info.caps = caps;
         *info.tx_attr = fi_tx_attr {
-            caps: CAPABILITIES,
+            caps,
             op_flags: FI_COMPLETION.into(),
             msg_order: FI_ORDER_SAS.into(),
             inject_size,
@@ -38,7 +40,7 @@ pub unsafe fn describe(version: u32, hints: Option<&fi_info>) -> Option<*mut fi_
             ..Default::default()
         };
         *info.rx_attr = fi_rx_attr {
-            caps: CAPABILITIES,
+            caps,
             op_flags: FI_COMPLETION.into(),
             msg_order: FI_ORDER_SAS.into(),
             size: QUEUE_ENTRIES,

@@ -45,6 +45,13 @@ impl Announced {
         announcement
     }
 
+    /// Undoes the latest claim.
+    pub fn give_back(&mut self, claimant: Context) {
+        if let Some(announcement) = self.claimed.remove(&claimant) {
+            self.unmatched.entry((announcement.tag, announcement.data)).or_default().push_front(announcement);
+        }
+    }
+
     /// Passes a claim on to the receive that takes the message.
     pub fn hand_over(&mut self, claimant: Context, context: Context) {
         if let Some(announcement) = self.claimed.remove(&claimant) {
@@ -108,10 +115,11 @@ impl<P: Provider> Engine<P> {
     /// Gives the program the completion of a tagged receive into `buffer`, unless that has taken only a head.
     pub(super) fn report_receive(&mut self, event: Event, buffer: Buffer) {
         let head = event.completion;
+        let claimed = self.announced.claimed.remove(&head.context);
         if event.error != 0 || head.tag & HEAD == 0 {
             return self.report(event);
         }
-        match self.announced.claimed.remove(&head.context).or_else(|| self.announced.take(&head)) {
+        match claimed.or_else(|| self.announced.take(&head)) {
             Some(announcement) => self.read_announced(announcement, head, buffer),
             None => self.announced.early_heads.push((head, buffer)),
         }

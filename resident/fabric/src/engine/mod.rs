@@ -9,7 +9,7 @@
 //! | `completions` | Polling, and what each kind of completion leads to |
 //! | `stash` | The messages that have been taken out of the provider's matching, and peeks |
 //! | `announced` | Messages that stay with their sender until they are matched |
-//! | `packets` | Untagged messages, reads of remote memory, and the engines' own messages |
+//! | `packets` | Untagged messages, access to remote memory, and the engines' own messages |
 //! | `round`, `drain` | A round's steps, and their arithmetic |
 //! | `reopen` | The change from one real endpoint to another |
 
@@ -28,6 +28,7 @@ mod stash;
 mod tests;
 
 pub use operations::Op;
+pub use packets::{Atomic, Target, word_of};
 pub use round::DrainStep;
 
 use crate::libfabric::flags::{RECEIVED, SENT};
@@ -214,7 +215,7 @@ impl<P: Provider> Engine<P> {
     #[inline(never)]
     fn receive_with_care(&mut self, pattern: Pattern, buffer: Buffer, context: Context) -> Posted {
         if let Some(index) = self.find_in_stash(pattern) {
-            return self.deliver(index, buffer, context);
+            return self.receive_from_stash(index, buffer, context);
         }
         match self.real_source(pattern.from) {
             Some(from) => self.post_receive(from, pattern, buffer, context),

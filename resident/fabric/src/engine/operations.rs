@@ -37,7 +37,7 @@ pub enum Role {
     Pull,
     /// A pull that a receive of the program's has matched meanwhile.
     AwaitedPull,
-    /// One of the last four is over, and its result is in `event`.
+    /// A peek or a pull is over, and its result is in `event`.
     Finished,
 }
 

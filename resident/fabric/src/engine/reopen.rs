@@ -7,7 +7,7 @@ use super::drain::Tally;
 use super::operations::{Op, Role};
 use super::packets::Control;
 use super::provider::{Event, Pattern, Posted, Provider, Refusal, Route};
-use super::stash::Contents;
+use super::stash::{Contents, Message};
 use super::{Engine, ParkedSend};
 use crate::libfabric::flags::{RECEIVED, SENT, UNTAGGED_SENT};
 use ckpt_abi::fabric::{EndpointId, Name};
@@ -25,13 +25,14 @@ pub struct Trial {
 impl<P: Provider> Engine<P> {
     /// Takes back all that the provider had. It has been closed.
     pub fn detach(&mut self) {
-        self.empty_inbox();
+        self.packets.start_over();
         self.pause.get_or_insert_default().withheld.clear();
         for ((to, _, key), op) in std::mem::take(&mut self.offerable) {
             let send = self.pool.free(op);
             self.parked.insert(key, ParkedSend { to, buffer: send.buffer, context: send.context });
         }
         self.detach_stash();
+        self.note_unneeded_offers();
         for op in Vec::from_iter(self.pool.in_use()) {
             self.detach_operation(op);
         }
@@ -54,14 +55,8 @@ impl<P: Provider> Engine<P> {
             self.report(Event::done(context, SENT));
         }
 
-        let parked = |message: &super::Message| match message.contents {
-            Contents::Parked(key) => message.source.zip(Some(key)),
-            _ => None,
-        };
-        let needed: BTreeSet<_> = self.stash.iter().filter_map(parked).collect();
         let pause = self.pause.get_or_insert_default();
-        let unneeded = pause.offers.all().filter(|offer| !needed.contains(offer));
-        let mut unposted = Vec::from_iter(unneeded.map(|(sender, key)| (sender, Control::Release(key))));
+        let mut unposted = Vec::from_iter(pause.unneeded.iter().map(|&(sender, key)| (sender, Control::Release(key))));
         unposted.push((next.id(), Control::Ping));
         pause.trial = Trial { unfinished_sends: unposted.len(), unposted, ..Trial::default() };
         Ok(())
@@ -109,6 +104,16 @@ impl<P: Provider> Engine<P> {
         }
     }
 
+    fn note_unneeded_offers(&mut self) {
+        let parked = |message: &Message| match message.contents {
+            Contents::Parked(key) => message.source.zip(Some(key)),
+            _ => None,
+        };
+        let needed: BTreeSet<_> = self.stash.iter().filter_map(parked).collect();
+        let pause = self.pause.get_or_insert_default();
+        pause.unneeded.extend(std::mem::take(&mut pause.offers).all().filter(|offer| !needed.contains(offer)));
+    }
+
     /// Every receiver has been drained, so a send that is still open has arrived.
     fn detach_operation(&mut self, op: Op) {
         let context = self.pool[op].context;
@@ -136,6 +141,10 @@ impl<P: Provider> Engine<P> {
                     Route::Gone => self.finish_reply(op, Event::failed(0, 0, libc::ECONNRESET)),
                     _ => self.post_reply_receive(op)?,
                 }
+            } else if let Some(index) = self.find_in_stash(pattern) {
+                // It had matched a message that died with its sender.
+                let receive = self.pool.free(op);
+                self.receive_from_stash(index, receive.buffer, receive.context)?;
             } else if let Some(from) = self.real_source(pattern.from) {
                 self.provider.receive(Pattern { from, ..pattern }, self.pool[op].buffer, op)?;
                 self.pool[op].role = Role::Receive;

@@ -24,6 +24,8 @@ pub struct Pause {
     sources: BTreeSet<EndpointId>,
     /// Where in the stash the messages are that the provider still keeps.
     claims: Vec<usize>,
+    /// The sender and key of each offer that had been received when the provider was closed.
+    pub unneeded: Vec<(EndpointId, u64)>,
     pub trial: Trial,
 }
 

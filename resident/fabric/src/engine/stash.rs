@@ -83,8 +83,14 @@ impl<P: Provider> Engine<P> {
         })
     }
 
+    /// A head gets its announcement at once, as later ones may be matched before its receive is over.
+    pub(super) fn receive_from_stash(&mut self, index: usize, buffer: Buffer, context: Context) -> Posted {
+        self.reveal(self.stash[index].envelope, Some(context));
+        self.deliver(index, buffer, context).inspect_err(|_| self.announced.give_back(context))
+    }
+
     /// Gives the stash's message at `index` to a receive. After a refusal it is still there.
-    pub(super) fn deliver(&mut self, index: usize, buffer: Buffer, context: Context) -> Posted {
+    fn deliver(&mut self, index: usize, buffer: Buffer, context: Context) -> Posted {
         let Message { source, envelope, contents, .. } = self.stash[index];
         let receipt = receipt(envelope, buffer, context);
         match (contents, source) {

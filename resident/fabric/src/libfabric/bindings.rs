@@ -14,7 +14,9 @@ impl<T: Copy + Default, const N: usize> Default for __BindgenOpaqueArray8<[T; N]
 pub const FI_MSG: u32 = 2;
 pub const FI_RMA: u32 = 4;
 pub const FI_TAGGED: u32 = 8;
+pub const FI_ATOMIC: u32 = 16;
 pub const FI_READ: u32 = 256;
+pub const FI_WRITE: u32 = 512;
 pub const FI_RECV: u32 = 1024;
 pub const FI_SEND: u32 = 2048;
 pub const FI_MULTI_RECV: u32 = 65536;
@@ -53,6 +55,21 @@ pub const FI_ENORX: _bindgen_ty_1 = 269;
 pub const FI_ERRNO_MAX: _bindgen_ty_1 = 270;
 pub type _bindgen_ty_1 = libc::c_uint;
 pub type fid_t = *mut fid;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_ioc {
+    pub addr: *mut libc::c_void,
+    pub count: usize,
+}
+impl Default for fi_ioc {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub const FI_FORMAT_UNSPEC: _bindgen_ty_3 = 0;
 pub const FI_SOCKADDR: _bindgen_ty_3 = 1;
 pub const FI_SOCKADDR_IN: _bindgen_ty_3 = 2;
@@ -849,11 +866,6 @@ pub const FI_GATHER: fi_collective_op = 8;
 pub type fi_collective_op = libc::c_uint;
 #[repr(C)]
 #[derive(Debug)]
-pub struct fi_atomic_attr {
-    _unused: [u8; 0],
-}
-#[repr(C)]
-#[derive(Debug)]
 pub struct fi_collective_attr {
     _unused: [u8; 0],
 }
@@ -1147,11 +1159,6 @@ pub struct fi_ops_msg {
 }
 #[repr(C)]
 #[derive(Debug)]
-pub struct fi_ops_atomic {
-    _unused: [u8; 0],
-}
-#[repr(C)]
-#[derive(Debug)]
 pub struct fi_ops_collective {
     _unused: [u8; 0],
 }
@@ -1189,59 +1196,17 @@ pub struct fid_stx {
     pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 32usize]>,
 }
 #[repr(C)]
-#[repr(align(8))]
-#[derive(Default, Copy, Clone)]
-pub struct fid_mc {
-    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 32usize]>,
-}
-#[repr(C)]
-#[derive(Default, Copy, Clone)]
-pub struct fi_ops_cm {
-    pub size: usize,
-    pub setname:
-        ::std::option::Option<unsafe extern "C" fn(fid: fid_t, addr: *mut libc::c_void, addrlen: usize) -> libc::c_int>,
-    pub getname: ::std::option::Option<
-        unsafe extern "C" fn(fid: fid_t, addr: *mut libc::c_void, addrlen: *mut usize) -> libc::c_int,
-    >,
-    pub getpeer: ::std::option::Option<
-        unsafe extern "C" fn(ep: *mut fid_ep, addr: *mut libc::c_void, addrlen: *mut usize) -> libc::c_int,
-    >,
-    pub connect: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            addr: *const libc::c_void,
-            param: *const libc::c_void,
-            paramlen: usize,
-        ) -> libc::c_int,
-    >,
-    pub listen: ::std::option::Option<unsafe extern "C" fn(pep: *mut fid_pep) -> libc::c_int>,
-    pub accept: ::std::option::Option<
-        unsafe extern "C" fn(ep: *mut fid_ep, param: *const libc::c_void, paramlen: usize) -> libc::c_int,
-    >,
-    pub reject: ::std::option::Option<
-        unsafe extern "C" fn(
-            pep: *mut fid_pep,
-            handle: fid_t,
-            param: *const libc::c_void,
-            paramlen: usize,
-        ) -> libc::c_int,
-    >,
-    pub shutdown: ::std::option::Option<unsafe extern "C" fn(ep: *mut fid_ep, flags: u64) -> libc::c_int>,
-    pub join: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            addr: *const libc::c_void,
-            flags: u64,
-            mc: *mut *mut fid_mc,
-            context: *mut libc::c_void,
-        ) -> libc::c_int,
-    >,
-}
-#[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct fi_rma_iov {
     pub addr: u64,
     pub len: usize,
+    pub key: u64,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct fi_rma_ioc {
+    pub addr: u64,
+    pub count: usize,
     pub key: u64,
 }
 #[repr(C)]
@@ -1354,6 +1319,234 @@ pub struct fi_ops_rma {
             addr: u64,
             key: u64,
         ) -> isize,
+    >,
+}
+#[repr(C)]
+#[repr(align(8))]
+#[derive(Default, Copy, Clone)]
+pub struct fi_atomic_attr {
+    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 16usize]>,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_msg_atomic {
+    pub msg_iov: *const fi_ioc,
+    pub desc: *mut *mut libc::c_void,
+    pub iov_count: usize,
+    pub addr: fi_addr_t,
+    pub rma_iov: *const fi_rma_ioc,
+    pub rma_iov_count: usize,
+    pub datatype: fi_datatype,
+    pub op: fi_op,
+    pub context: *mut libc::c_void,
+    pub data: u64,
+}
+impl Default for fi_msg_atomic {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct fi_ops_atomic {
+    pub size: usize,
+    pub write: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const libc::c_void,
+            count: usize,
+            desc: *mut libc::c_void,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut libc::c_void,
+        ) -> isize,
+    >,
+    pub writev: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const fi_ioc,
+            desc: *mut *mut libc::c_void,
+            count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut libc::c_void,
+        ) -> isize,
+    >,
+    pub writemsg:
+        ::std::option::Option<unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg_atomic, flags: u64) -> isize>,
+    pub inject: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const libc::c_void,
+            count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+        ) -> isize,
+    >,
+    pub readwrite: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const libc::c_void,
+            count: usize,
+            desc: *mut libc::c_void,
+            result: *mut libc::c_void,
+            result_desc: *mut libc::c_void,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut libc::c_void,
+        ) -> isize,
+    >,
+    pub readwritev: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const fi_ioc,
+            desc: *mut *mut libc::c_void,
+            count: usize,
+            resultv: *mut fi_ioc,
+            result_desc: *mut *mut libc::c_void,
+            result_count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut libc::c_void,
+        ) -> isize,
+    >,
+    pub readwritemsg: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            msg: *const fi_msg_atomic,
+            resultv: *mut fi_ioc,
+            result_desc: *mut *mut libc::c_void,
+            result_count: usize,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub compwrite: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const libc::c_void,
+            count: usize,
+            desc: *mut libc::c_void,
+            compare: *const libc::c_void,
+            compare_desc: *mut libc::c_void,
+            result: *mut libc::c_void,
+            result_desc: *mut libc::c_void,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut libc::c_void,
+        ) -> isize,
+    >,
+    pub compwritev: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const fi_ioc,
+            desc: *mut *mut libc::c_void,
+            count: usize,
+            comparev: *const fi_ioc,
+            compare_desc: *mut *mut libc::c_void,
+            compare_count: usize,
+            resultv: *mut fi_ioc,
+            result_desc: *mut *mut libc::c_void,
+            result_count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut libc::c_void,
+        ) -> isize,
+    >,
+    pub compwritemsg: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            msg: *const fi_msg_atomic,
+            comparev: *const fi_ioc,
+            compare_desc: *mut *mut libc::c_void,
+            compare_count: usize,
+            resultv: *mut fi_ioc,
+            result_desc: *mut *mut libc::c_void,
+            result_count: usize,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub writevalid: ::std::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, datatype: fi_datatype, op: fi_op, count: *mut usize) -> libc::c_int,
+    >,
+    pub readwritevalid: ::std::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, datatype: fi_datatype, op: fi_op, count: *mut usize) -> libc::c_int,
+    >,
+    pub compwritevalid: ::std::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, datatype: fi_datatype, op: fi_op, count: *mut usize) -> libc::c_int,
+    >,
+}
+#[repr(C)]
+#[repr(align(8))]
+#[derive(Default, Copy, Clone)]
+pub struct fid_mc {
+    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 32usize]>,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct fi_ops_cm {
+    pub size: usize,
+    pub setname:
+        ::std::option::Option<unsafe extern "C" fn(fid: fid_t, addr: *mut libc::c_void, addrlen: usize) -> libc::c_int>,
+    pub getname: ::std::option::Option<
+        unsafe extern "C" fn(fid: fid_t, addr: *mut libc::c_void, addrlen: *mut usize) -> libc::c_int,
+    >,
+    pub getpeer: ::std::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, addr: *mut libc::c_void, addrlen: *mut usize) -> libc::c_int,
+    >,
+    pub connect: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            addr: *const libc::c_void,
+            param: *const libc::c_void,
+            paramlen: usize,
+        ) -> libc::c_int,
+    >,
+    pub listen: ::std::option::Option<unsafe extern "C" fn(pep: *mut fid_pep) -> libc::c_int>,
+    pub accept: ::std::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, param: *const libc::c_void, paramlen: usize) -> libc::c_int,
+    >,
+    pub reject: ::std::option::Option<
+        unsafe extern "C" fn(
+            pep: *mut fid_pep,
+            handle: fid_t,
+            param: *const libc::c_void,
+            paramlen: usize,
+        ) -> libc::c_int,
+    >,
+    pub shutdown: ::std::option::Option<unsafe extern "C" fn(ep: *mut fid_ep, flags: u64) -> libc::c_int>,
+    pub join: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            addr: *const libc::c_void,
+            flags: u64,
+            mc: *mut *mut fid_mc,
+            context: *mut libc::c_void,
+        ) -> libc::c_int,
     >,
 }
 #[repr(C)]

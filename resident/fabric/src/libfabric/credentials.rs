@@ -65,7 +65,7 @@ extern "C" fn find_real_write() {
     REAL_WRITE.store(unsafe { libc::dlsym(libc::RTLD_NEXT, c"write".as_ptr()) }, Relaxed);
 }
 
-#[cfg_attr(not(test), unsafe(no_mangle))]
+#[unsafe(no_mangle)]
 unsafe extern "C" fn write(fd: c_int, bytes: *const c_void, length: size_t) -> ssize_t {
     type Write = unsafe extern "C" fn(c_int, *const c_void, size_t) -> ssize_t;
     // SAFETY: these are the caller's own arguments, and the real function has this one's signature.

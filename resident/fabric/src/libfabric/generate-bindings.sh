@@ -4,8 +4,8 @@
 set -euo pipefail
 cd "$(dirname "$0")"
 
-types=(fi_{info,cq_tagged_entry,cq_err_entry} fid_{fabric,domain,ep,av,cq,cntr,mr} fi_ops_{cm,msg,tagged,rma})
-flags=(MSG TAGGED RMA READ SEND RECV MULTI_RECV DIRECTED_RECV SOURCE LOCAL_COMM REMOTE_COMM REMOTE_CQ_DATA PEEK CLAIM
+types=(fi_{info,cq_tagged_entry,cq_err_entry} fid_{fabric,domain,ep,av,cq,cntr,mr} fi_ops_{cm,msg,tagged,rma,atomic})
+flags=(MSG TAGGED RMA ATOMIC READ WRITE SEND RECV MULTI_RECV DIRECTED_RECV SOURCE LOCAL_COMM REMOTE_COMM REMOTE_CQ_DATA PEEK CLAIM
     DISCARD COMPLETION SELECTIVE_COMPLETION INJECT CONTEXT CONTEXT2 ORDER_SAS MR_{VIRT_ADDR,ALLOCATED,PROV_KEY,ENDPOINT})
 errors=(EAVAIL ETRUNC ETOOSMALL EOPBADSTATE)
 values=(CLASS_{FABRIC,DOMAIN,EP,AV,CQ,CNTR,MR} ENABLE OPT_MIN_MULTI_RECV SOCKADDR_IN SOCKADDR_IN6)
@@ -14,7 +14,7 @@ any_of() { local IFS='|'; echo "($*)"; }
 
 header=$(mktemp --suffix .h)
 trap 'rm "$header"' EXIT
-printf '#include <rdma/%s.h>\n' fabric fi_cm fi_errno fi_rma fi_tagged >"$header"
+printf '#include <rdma/%s.h>\n' fabric fi_atomic fi_cm fi_errno fi_rma fi_tagged >"$header"
 
 bindgen "$header" --output bindings.rs \
     --raw-line "// Made by generate-bindings.sh from the headers of libfabric $(pkg-config --modversion libfabric). Do not edit." \

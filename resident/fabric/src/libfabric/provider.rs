@@ -58,7 +58,7 @@ impl RealEndpoint {
     fn route_to(&mut self, name: Name) -> Route {
         let av = self.av;
         let mut address = ANY;
-        if !self.is_open() || name.family() != self.opened.name.family() {
+        if name.family() != self.opened.name.family() {
             return Route::Foreign;
         }
         // SAFETY: the name holds one address of this provider's format.

@@ -3,13 +3,13 @@
 
 mod checkpoint;
 mod launcher;
+mod stand_in;
 mod table;
 
 use checkpoint::Workload;
 use std::process::ExitCode;
 
-const USAGE: &str =
-    "usage: benchmark [PAIRS] [field | streaming | field10 | streaming10 | lammps | messages | launch | step]...";
+const USAGE: &str = "usage: benchmark [PAIRS] [field | streaming | field10 | streaming10 | lammps | messages | launch | step | stand-in]...";
 
 fn main() -> ExitCode {
     // Plain CRIU cannot dump a descriptor that the job has inherited from outside its host.
@@ -22,7 +22,9 @@ fn main() -> ExitCode {
     }
     let pairs = given_pairs.unwrap_or(5);
     if names.is_empty() {
-        names = ["field", "streaming", "field10", "lammps", "messages", "launch", "step"].map(String::from).into();
+        names = ["field", "streaming", "field10", "lammps", "messages", "launch", "step", "stand-in"]
+            .map(String::from)
+            .into();
     }
     for name in names {
         let field = |mib, options| checkpoint::compare(&Workload::Field { mib }, options, pairs);
@@ -35,6 +37,7 @@ fn main() -> ExitCode {
             "messages" => launcher::compare_messages(pairs),
             "launch" => launcher::compare_launches(pairs),
             "step" => launcher::compare_steps(pairs),
+            "stand-in" => stand_in::compare(pairs),
             _ => {
                 eprintln!("{USAGE}");
                 return ExitCode::FAILURE;

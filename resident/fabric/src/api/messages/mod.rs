@@ -4,7 +4,7 @@
 //! `unsafe` blocks here sound.
 
 pub mod open_mpi_4;
-pub mod read;
+pub mod remote_memory;
 pub mod tagged;
 pub mod untagged;
 

@@ -1,5 +1,6 @@
 //! The bytes of a packet: a header of 16, and then a part of an untagged message or a [`Control`].
 
+use super::updates::{Confirmation, Update};
 use crate::engine::announced::Announcement;
 use ckpt_abi::fabric::{EndpointId, Name};
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,8 @@ pub enum Kind {
 pub enum Control {
     Ask(Ask),
     Announce(Announcement),
+    Update(Update),
+    Confirm(Confirmation),
     /// The parked send with this key has been received already.
     Release(u64),
     /// Proves that a newly opened endpoint can be reached.
@@ -43,21 +46,42 @@ pub enum Source {
     Region { key: u64, offset: u64 },
 }
 
+/// A packet's place among those from its sender to its receiver. It starts over in each epoch, and wraps round.
+pub type Sequence = u16;
+
+pub struct Packet<'a> {
+    pub sender: EndpointId,
+    pub sequence: Sequence,
+    pub kind: Kind,
+    pub body: &'a [u8],
+}
+
+/// The sequence number is filled in by [`stamp`], once it is known.
 pub fn encode(sender: EndpointId, kind: Kind, body: &[u8]) -> Vec<u8> {
-    let (code, data): (u32, u32) = match kind {
+    let (code, data): (u16, u32) = match kind {
         Kind::Part => (0, 0),
         Kind::Last(None) => (1, 0),
         Kind::Last(Some(data)) => (2, data),
         Kind::Control => (3, 0),
     };
-    [&sender.0.to_le_bytes()[..], &code.to_le_bytes(), &data.to_le_bytes(), body].concat()
+    [&Sequence::MAX.to_le_bytes()[..], &code.to_le_bytes(), &data.to_le_bytes(), &sender.0.to_le_bytes(), body].concat()
 }
 
-pub fn decode(packet: &[u8]) -> Option<(EndpointId, Kind, &[u8])> {
-    let (&sender, rest) = packet.split_first_chunk()?;
+pub fn stamp(packet: &mut [u8], sequence: Sequence) {
+    packet[..size_of::<Sequence>()].copy_from_slice(&sequence.to_le_bytes());
+}
+
+pub fn decode(packet: &[u8]) -> Option<Packet<'_>> {
+    let (&sequence, rest) = packet.split_first_chunk()?;
     let (&code, rest) = rest.split_first_chunk()?;
-    let (&data, body) = rest.split_first_chunk()?;
+    let (&data, rest) = rest.split_first_chunk()?;
+    let (&sender, body) = rest.split_first_chunk()?;
     let kinds = [Kind::Part, Kind::Last(None), Kind::Last(Some(u32::from_le_bytes(data))), Kind::Control];
-    let kind = *kinds.get(u32::from_le_bytes(code) as usize)?;
-    Some((EndpointId(u64::from_le_bytes(sender)), kind, body))
+    let kind = *kinds.get(usize::from(u16::from_le_bytes(code)))?;
+    Some(Packet {
+        sender: EndpointId(u64::from_le_bytes(sender)),
+        sequence: Sequence::from_le_bytes(sequence),
+        kind,
+        body,
+    })
 }

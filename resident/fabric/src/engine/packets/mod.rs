@@ -6,18 +6,21 @@
 mod format;
 mod reads;
 mod untagged;
+mod updates;
 
 pub use format::{Control, Source};
+pub use updates::{Atomic, Target, word_of};
 
 use super::Engine;
 use super::operations::{Op, Role};
 use super::provider::{Address, Buffer, Context, Event, Posted, Provider, Refusal, Route};
 use crate::libfabric::flags::{SENT, UNTAGGED_SENT};
 use ckpt_abi::{fabric::EndpointId, frame};
-use format::Kind;
+use format::{Kind, Packet, Sequence};
 use reads::Reads;
 use std::collections::{BTreeMap, VecDeque};
 use untagged::Untagged;
+use updates::Updates;
 
 /// MPICH's longest untagged message fits in one.
 const PACKET_BYTES: usize = 20 << 10;
@@ -37,16 +40,30 @@ enum Body {
 
 #[derive(Default)]
 pub struct Packets {
-    /// The receives in the order of posting, which is the order in which packets are matched.
-    inbox: VecDeque<Op>,
+    /// How many receives are posted.
+    inbox: usize,
+    /// The number of the next packet to each peer, and of the next from each.
+    next_out: BTreeMap<EndpointId, Sequence>,
+    next_in: BTreeMap<EndpointId, Sequence>,
+    /// The packets whose receives have completed before those of earlier ones.
+    early: BTreeMap<(EndpointId, Sequence), Vec<u8>>,
     outbox: BTreeMap<EndpointId, VecDeque<Outgoing>>,
     untagged: Untagged,
     reads: Reads,
+    updates: Updates,
 }
 
 impl Packets {
+    /// Forgets what belongs to a provider that has been closed.
+    pub fn start_over(&mut self) {
+        self.inbox = 0;
+        self.next_out.clear();
+        self.next_in.clear();
+        self.early.clear();
+    }
+
     pub fn has_work(&self) -> bool {
-        self.inbox.len() < INBOX_PACKETS || !self.outbox.is_empty() || self.reads.has_work()
+        self.inbox < INBOX_PACKETS || !self.outbox.is_empty() || self.reads.has_work()
     }
 }
 
@@ -72,7 +89,7 @@ impl<P: Provider> Engine<P> {
     }
 
     pub(super) fn fill_inbox(&mut self) {
-        while self.packets.inbox.len() < INBOX_PACKETS && self.post_to_inbox(vec![0; PACKET_BYTES]).is_ok() {}
+        while self.packets.inbox < INBOX_PACKETS && self.post_to_inbox(vec![0; PACKET_BYTES]).is_ok() {}
     }
 
     /// Nothing is posted while the endpoint is paused, as its counts have been given out.
@@ -92,53 +109,54 @@ impl<P: Provider> Engine<P> {
     }
 
     pub(super) fn finish_packet(&mut self, op: Op, event: Event) {
-        self.pool[op].role = Role::Finished;
-        self.pool[op].event = event;
-        if let Some((sender, ..)) = format::decode(arrived_bytes(event, &self.pool[op].bytes)) {
-            self.tally.count(Some(sender));
-        }
-        while let Some(&op) = self.packets.inbox.front().filter(|&&op| self.pool[op].role == Role::Finished) {
-            self.packets.inbox.pop_front();
-            let bytes = self.take_packet(op);
-            self.has_work |= self.post_to_inbox(bytes).is_err();
-        }
-    }
-
-    /// Takes the packets that have arrived behind one that never will, once the provider has been closed.
-    pub(super) fn empty_inbox(&mut self) {
-        while let Some(op) = self.packets.inbox.pop_front() {
-            if self.pool[op].role == Role::Finished {
-                self.take_packet(op);
+        let bytes = self.pool.free(op).bytes;
+        self.packets.inbox -= 1;
+        let arrived = if event.error == 0 { &bytes[..event.completion.length] } else { &[] };
+        if let Some(packet) = format::decode(arrived) {
+            self.tally.count(Some(packet.sender));
+            if packet.sequence == *self.packets.next_in.entry(packet.sender).or_default() {
+                self.take_in_order(packet);
             } else {
-                self.pool.free(op);
+                self.packets.early.insert((packet.sender, packet.sequence), arrived.to_vec());
             }
         }
+        self.has_work |= self.post_to_inbox(bytes).is_err();
+    }
+
+    /// Takes a sender's next packet, and the early ones that follow it.
+    fn take_in_order(&mut self, packet: Packet) {
+        let sender = packet.sender;
+        let mut next = packet.sequence.wrapping_add(1);
+        self.take_packet(packet);
+        while let Some(bytes) = self.packets.early.remove(&(sender, next)) {
+            format::decode(&bytes).into_iter().for_each(|packet| self.take_packet(packet));
+            next = next.wrapping_add(1);
+        }
+        self.packets.next_in.insert(sender, next);
     }
 
     fn post_to_inbox(&mut self, bytes: Vec<u8>) -> Posted {
         let op = self.pool.take(Role::PacketReceive, 0);
         let buffer = self.pool.attach_bytes(op, bytes);
         self.provider.receive_untagged(buffer, op).inspect_err(|_| drop(self.pool.free(op)))?;
-        self.packets.inbox.push_back(op);
+        self.packets.inbox += 1;
         Ok(())
     }
 
-    /// Acts on a packet that has arrived, and returns its memory.
-    fn take_packet(&mut self, op: Op) -> Vec<u8> {
-        let receive = self.pool.free(op);
-        match format::decode(arrived_bytes(receive.event, &receive.bytes)) {
-            Some((sender, Kind::Part, body)) => self.take_part(sender, body),
-            Some((sender, Kind::Last(data), body)) => self.take_last_part(sender, data, body),
-            Some((_, Kind::Control, body)) => self.take_control(body),
-            None => {}
+    fn take_packet(&mut self, Packet { sender, kind, body, .. }: Packet) {
+        match kind {
+            Kind::Part => self.take_part(sender, body),
+            Kind::Last(data) => self.take_last_part(sender, data, body),
+            Kind::Control => self.take_control(body),
         }
-        receive.bytes
     }
 
     fn take_control(&mut self, bytes: &[u8]) {
         match frame::from_bytes(bytes) {
             Ok(Control::Ask(ask)) => self.take_ask(ask),
             Ok(Control::Announce(announcement)) => self.take_announcement(announcement),
+            Ok(Control::Update(update)) => self.take_update(update),
+            Ok(Control::Confirm(confirmation)) => self.take_confirmation(confirmation),
             Ok(Control::Release(key)) => self.take_release(key),
             Ok(Control::Ping) => self.note_ping(),
             Err(_) => self.report(Event::failed(0, 0, libc::EPROTO)),
@@ -158,7 +176,7 @@ impl<P: Provider> Engine<P> {
     /// Hands a message to the provider. It is over, well or badly, unless the caller is told to try again.
     fn post(&mut self, to: EndpointId, outgoing: &mut Outgoing) -> Posted {
         let outcome = match self.peers.route(to) {
-            Route::At(real) => self.post_at(real, outgoing),
+            Route::At(real) => self.post_at(to, real, outgoing),
             Route::Foreign => Err(Refusal::AGAIN),
             Route::Gone => {
                 self.drop_outgoing(outgoing, 0);
@@ -173,12 +191,16 @@ impl<P: Provider> Engine<P> {
         outcome
     }
 
-    fn post_at(&mut self, real: Address, outgoing: &mut Outgoing) -> Posted {
+    fn post_at(&mut self, to: EndpointId, real: Address, outgoing: &mut Outgoing) -> Posted {
         let op = self.pool.take(outgoing.role, outgoing.context);
         match &mut outgoing.body {
             Body::Packet(bytes) => {
+                let sequence = self.packets.next_out.entry(to).or_default();
+                format::stamp(bytes, *sequence);
                 let buffer = self.pool.attach_bytes(op, std::mem::take(bytes));
-                self.provider.send_untagged(real, buffer, op).inspect_err(|_| *bytes = self.pool.free(op).bytes)
+                self.provider.send_untagged(real, buffer, op).inspect_err(|_| *bytes = self.pool.free(op).bytes)?;
+                *sequence = sequence.wrapping_add(1);
+                Ok(())
             }
             Body::Tagged(tag, buffer) => {
                 self.provider.send(real, *tag, None, *buffer, op).inspect_err(|_| self.pool.free_plain(op))
@@ -196,8 +218,4 @@ impl<P: Provider> Engine<P> {
             _ => {}
         }
     }
-}
-
-fn arrived_bytes(event: Event, bytes: &[u8]) -> &[u8] {
-    if event.error == 0 { &bytes[..event.completion.length] } else { &[] }
 }

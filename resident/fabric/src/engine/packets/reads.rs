@@ -1,7 +1,7 @@
 //! How one engine reads another's memory: a parked send, or a registered region. It asks for one chunk at a time.
 
 use super::format::{Ask, Control, Source};
-use super::{Body, Outgoing};
+use super::{Body, Outgoing, Target};
 use crate::engine::operations::{Op, Role};
 use crate::engine::provider::{
     ANY, Address, Buffer, CHUNK_BYTES, Context, Event, Pattern, Posted, Provider, Refusal, Route,
@@ -17,8 +17,15 @@ struct Read {
     offset: u64,
     /// The part of the buffer that has not been filled.
     rest: Buffer,
-    /// What the program gets at the end.
-    receipt: Event,
+    ending: Ending,
+}
+
+/// What follows a read.
+pub enum Ending {
+    /// The program gets this.
+    Report(Event),
+    /// The read has served the peer's write with this number.
+    Confirm(u64),
 }
 
 #[derive(Default)]
@@ -37,7 +44,7 @@ impl Reads {
 
 impl<P: Provider> Engine<P> {
     /// Reads a region that the peer at `from` has registered.
-    pub fn read(&mut self, from: Address, key: u64, offset: u64, buffer: Buffer, context: Context) -> Posted {
+    pub fn read(&mut self, from: Address, Target { key, offset }: Target, buffer: Buffer, context: Context) -> Posted {
         let peer = self.peers.id_of(from).ok_or(Refusal::of(libc::EINVAL))?;
         let mut receipt = Event::done(context, READ);
         receipt.completion.length = buffer.len();
@@ -48,8 +55,11 @@ impl<P: Provider> Engine<P> {
 
     /// Reads as many bytes as `receipt` says, which the program gets once they are here.
     pub(in crate::engine) fn read_from(&mut self, peer: EndpointId, source: Source, buffer: Buffer, receipt: Event) {
-        let rest = buffer.part(0, receipt.completion.length);
-        self.packets.reads.waiting.push_back(Read { peer, source, offset: 0, rest, receipt });
+        self.start_read(peer, source, buffer.part(0, receipt.completion.length), Ending::Report(receipt));
+    }
+
+    pub(super) fn start_read(&mut self, peer: EndpointId, source: Source, buffer: Buffer, ending: Ending) {
+        self.packets.reads.waiting.push_back(Read { peer, source, offset: 0, rest: buffer, ending });
         self.has_work = true;
     }
 
@@ -64,19 +74,23 @@ impl<P: Provider> Engine<P> {
         read.offset += chunk.buffer.len() as u64;
         read.rest = read.rest.part(chunk.buffer.len(), usize::MAX);
         match event.error {
-            0 if event.completion.length != chunk.buffer.len() => {
-                self.report(Event { error: libc::EKEYREJECTED, ..read.receipt })
-            }
+            0 if event.completion.length != chunk.buffer.len() => self.end_read(read, libc::EKEYREJECTED),
             0 if read.rest.len() > 0 => self.packets.reads.waiting.push_back(read),
-            0 => self.report(read.receipt),
-            error => self.report(Event { error, ..read.receipt }),
+            error => self.end_read(read, error),
+        }
+    }
+
+    fn end_read(&mut self, read: Read, error: i32) {
+        match read.ending {
+            Ending::Report(receipt) => self.report(if error == 0 { receipt } else { Event { error, ..receipt } }),
+            Ending::Confirm(number) => self.confirm(read.peer, number, if error == 0 { Ok(0) } else { Err(error) }),
         }
     }
 
     pub(super) fn ask_for_chunks(&mut self) {
         while let Some(read) = self.packets.reads.waiting.pop_front() {
             if self.peers.route(read.peer) == Route::Gone {
-                self.report(Event { error: libc::ECONNRESET, ..read.receipt });
+                self.end_read(read, libc::ECONNRESET);
                 continue;
             }
             let chunk = read.rest.part(0, CHUNK_BYTES);

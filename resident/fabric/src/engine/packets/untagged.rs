@@ -33,8 +33,7 @@ pub struct Untagged {
 impl<P: Provider> Engine<P> {
     /// Sends a copy of `bytes`. The program gets a completion only if it gives a `context`.
     ///
-    /// Such a send is never refused, as Open MPI's one-sided calls hang if one is. Any other cannot be kept waiting,
-    /// as the program need not poll after it.
+    /// Such a send waits in the outbox if need be. Any other is refused, as the program need not poll after it.
     pub fn send_untagged(&mut self, to: Address, data: Option<u32>, bytes: &[u8], context: Option<Context>) -> Posted {
         let id = self.peers.id_of(to).ok_or(Refusal::of(libc::EINVAL))?;
         self.flush_outbox();
