@@ -38,7 +38,13 @@ impl<T> Gate<T> {
 
     #[inline(always)]
     pub fn try_enter(&self) -> Option<Guard<'_, T>> {
-        if self.is_wanted.load(Relaxed) || self.is_held.swap(true, Acquire) { None } else { Some(Guard(self)) }
+        if self.is_wanted.load(Relaxed) { None } else { self.try_enter_briefly() }
+    }
+
+    /// This does not give way to the agent, so it is not for a call that a thread may repeat while it waits.
+    #[inline(always)]
+    pub fn try_enter_briefly(&self) -> Option<Guard<'_, T>> {
+        if self.is_held.swap(true, Acquire) { None } else { Some(Guard(self)) }
     }
 
     pub fn enter(&self) -> Guard<'_, T> {

@@ -5,7 +5,7 @@
 //!
 //! | Module | Its job |
 //! |---|---|
-//! | this one | Sends and receives of tagged messages |
+//! | this one, `fast_path` | Sends and receives of tagged messages |
 //! | `completions` | Polling, and what each kind of completion leads to |
 //! | `stash` | The messages that have been taken out of the provider's matching, and peeks |
 //! | `announced` | Messages that stay with their sender until they are matched |
@@ -16,6 +16,7 @@
 mod announced;
 mod completions;
 mod drain;
+mod fast_path;
 mod operations;
 mod packets;
 mod peers;
@@ -38,7 +39,7 @@ use drain::{LARGE_BYTES, Tally};
 use operations::{Pool, Role};
 use packets::Packets;
 use peers::Peers;
-use provider::{ANY, Address, Buffer, Context, Event, Pattern, Posted, Provider, Refusal, Route};
+use provider::{Address, Buffer, Context, Event, Pattern, Posted, Provider, Refusal, Route};
 use round::Pause;
 use stash::Message;
 use std::collections::{BTreeMap, VecDeque};
@@ -87,7 +88,7 @@ impl<P: Provider> Engine<P> {
             provider,
             name,
             survives_deaths,
-            peers: Peers::default(),
+            peers: Peers::new(),
             pool: Pool::default(),
             last_number: 0,
             tally: Tally::default(),
@@ -124,39 +125,55 @@ impl<P: Provider> Engine<P> {
     }
 
     /// Sends a message whose buffer is free on return, with no completion.
-    #[inline(always)]
     pub fn inject(&mut self, to: Address, tag: u64, data: Option<u64>, buffer: Buffer) -> Posted {
-        let fits = buffer.len() <= self.provider.inject_bytes();
-        let Some(entry) = self.peers.reachable(to).filter(|_| fits) else {
-            return self.send_copy(to, tag, data, buffer);
-        };
-        match self.provider.inject(entry.real, tag, data, buffer) {
-            Ok(()) => entry.sent += 1,
-            Err(refusal) => return self.refuse_send(to, None, refusal),
+        let Some((id, real)) = self.destination(to)? else { return Ok(()) };
+        if buffer.len() <= self.provider.inject_bytes() {
+            let posted = self.provider.inject(real, tag, data, buffer);
+            return self.note_send(to, None, posted);
+        }
+        let op = self.pool.take(Role::SilentSend, 0);
+        let copy = self.pool.attach_bytes(op, buffer.bytes().to_vec());
+        let posted = self.provider.send(real, tag, data, copy, op);
+        self.note_send(to, Some(op), posted)?;
+        if buffer.len() > LARGE_BYTES {
+            self.withdraw_offers(id, tag, u64::MAX);
         }
         Ok(())
     }
 
-    #[inline(always)]
     pub fn send(&mut self, to: Address, tag: u64, data: Option<u64>, buffer: Buffer, context: Context) -> Posted {
-        let Some(entry) = self.peers.reachable(to).filter(|_| buffer.len() <= LARGE_BYTES) else {
-            return self.send_large(to, tag, data, buffer, context);
+        if buffer.len() > self.provider.message_bytes() {
+            return self.send_announced(to, tag, data, buffer, context);
+        }
+        let Some((id, real)) = self.destination(to)? else {
+            self.report(Event::done(context, SENT));
+            return Ok(());
         };
-        let op = self.pool.take(Role::Send, context);
-        match self.provider.send(entry.real, tag, data, buffer, op) {
-            Ok(()) => entry.sent += 1,
-            Err(refusal) => return self.refuse_send(to, Some(op), refusal),
+        let is_large = buffer.len() > LARGE_BYTES;
+        let role = if is_large { Role::LargeSend } else { Role::Send };
+        let op = self.note_operation(role, Pattern { from: to, tag, ignore: 0 }, buffer, context);
+        let posted = self.provider.send(real, tag, data, buffer, op);
+        self.note_send(to, Some(op), posted)?;
+        if is_large {
+            self.pool[op].peer = Some(id);
+            self.offerable.insert((id, tag, self.pool[op].number), op);
         }
         Ok(())
     }
 
-    #[inline(always)]
+    /// The stash is searched first, as its messages are older than any that the provider has from the same sender.
     pub fn receive(&mut self, pattern: Pattern, buffer: Buffer, context: Context) -> Posted {
         let pattern = Pattern { ignore: pattern.ignore | HEAD, ..pattern };
-        match self.real_source(pattern.from) {
-            Some(from) if self.stash.is_empty() => self.post_receive(from, pattern, buffer, context),
-            _ => self.receive_with_care(pattern, buffer, context),
+        if let Some(index) = self.find_in_stash(pattern) {
+            return self.receive_from_stash(index, buffer, context);
         }
+        let Some(from) = self.peers.real_source(pattern.from) else {
+            self.peers.id_of(pattern.from).ok_or(Refusal::of(libc::EINVAL))?;
+            self.note_operation(Role::UnpostedReceive, pattern, buffer, context);
+            return Ok(());
+        };
+        let op = self.note_operation(Role::Receive, pattern, buffer, context);
+        self.provider.receive(Pattern { from, ..pattern }, buffer, op).inspect_err(|_| self.pool.free_plain(op))
     }
 
     /// Cancels a receive, unless a message has matched it.
@@ -183,48 +200,22 @@ impl<P: Provider> Engine<P> {
     }
 
     #[inline(always)]
-    fn real_source(&mut self, from: Address) -> Option<Address> {
-        match self.peers.reachable(from) {
-            Some(entry) => Some(entry.real),
-            None => (from == ANY).then_some(ANY),
-        }
-    }
-
-    #[inline(always)]
     fn next_number(&mut self) -> u64 {
         self.last_number += 1;
         self.last_number
     }
 
-    #[inline(always)]
     fn note_operation(&mut self, role: Role, pattern: Pattern, buffer: Buffer, context: Context) -> Op {
         let op = self.pool.take(role, context);
-        self.pool[op].number = self.next_number();
-        self.pool[op].pattern = pattern;
-        self.pool[op].buffer = buffer;
+        self.describe_operation(op, pattern, buffer);
         op
     }
 
     #[inline(always)]
-    fn post_receive(&mut self, from: Address, pattern: Pattern, buffer: Buffer, context: Context) -> Posted {
-        let op = self.note_operation(Role::Receive, pattern, buffer, context);
-        self.provider.receive(Pattern { from, ..pattern }, buffer, op).inspect_err(|_| self.pool.free_plain(op))
-    }
-
-    /// The stash is searched first, as its messages are older than any that the provider has from the same sender.
-    #[inline(never)]
-    fn receive_with_care(&mut self, pattern: Pattern, buffer: Buffer, context: Context) -> Posted {
-        if let Some(index) = self.find_in_stash(pattern) {
-            return self.receive_from_stash(index, buffer, context);
-        }
-        match self.real_source(pattern.from) {
-            Some(from) => self.post_receive(from, pattern, buffer, context),
-            None => {
-                self.peers.id_of(pattern.from).ok_or(Refusal::of(libc::EINVAL))?;
-                self.note_operation(Role::UnpostedReceive, pattern, buffer, context);
-                Ok(())
-            }
-        }
+    fn describe_operation(&mut self, op: Op, pattern: Pattern, buffer: Buffer) {
+        self.pool[op].number = self.next_number();
+        self.pool[op].pattern = pattern;
+        self.pool[op].buffer = buffer;
     }
 
     /// Returns the peer at `to` and the provider's address for it, or `None` if it is gone.
@@ -238,41 +229,6 @@ impl<P: Provider> Engine<P> {
         }
     }
 
-    #[inline(never)]
-    fn send_large(&mut self, to: Address, tag: u64, data: Option<u64>, buffer: Buffer, context: Context) -> Posted {
-        if buffer.len() > self.provider.message_bytes() {
-            return self.send_announced(to, tag, data, buffer, context);
-        }
-        let Some((id, real)) = self.destination(to)? else {
-            self.report(Event::done(context, SENT));
-            return Ok(());
-        };
-        let op = self.note_operation(Role::LargeSend, Pattern { from: to, tag, ignore: 0 }, buffer, context);
-        self.pool[op].peer = Some(id);
-        if let Err(refusal) = self.provider.send(real, tag, data, buffer, op) {
-            return self.refuse_send(to, Some(op), refusal);
-        }
-        self.peers.count_own_send(id);
-        self.offerable.insert((id, tag, self.pool[op].number), op);
-        Ok(())
-    }
-
-    /// Serves an inject that is longer than the present provider takes.
-    #[inline(never)]
-    fn send_copy(&mut self, to: Address, tag: u64, data: Option<u64>, buffer: Buffer) -> Posted {
-        let Some((id, real)) = self.destination(to)? else { return Ok(()) };
-        let op = self.pool.take(Role::SilentSend, 0);
-        let copy = self.pool.attach_bytes(op, buffer.bytes().to_vec());
-        if let Err(refusal) = self.provider.send(real, tag, data, copy, op) {
-            return self.refuse_send(to, Some(op), refusal);
-        }
-        self.peers.count_own_send(id);
-        if buffer.len() > LARGE_BYTES {
-            self.withdraw_offers(id, tag, u64::MAX);
-        }
-        Ok(())
-    }
-
     /// A large send that can no longer be offered takes the earlier ones with it, as offers must be the last sent.
     fn withdraw_offers(&mut self, to: EndpointId, tag: u64, last_number: u64) {
         while let Some((&key, _)) = self.offerable.range((to, tag, 0)..=(to, tag, last_number)).next() {
@@ -280,13 +236,15 @@ impl<P: Provider> Engine<P> {
         }
     }
 
-    #[cold]
-    #[inline(never)]
-    fn refuse_send(&mut self, to: Address, op: Option<Op>, refusal: Refusal) -> Posted {
-        if let Some(op) = op {
-            self.pool.free(op);
+    /// Counts a send that has been `posted`, or frees the operation of one that has been refused.
+    fn note_send(&mut self, to: Address, op: Option<Op>, posted: Posted) -> Posted {
+        match posted {
+            Ok(()) => self.peers.count_send(to),
+            Err(_) => {
+                op.into_iter().for_each(|op| drop(self.pool.free(op)));
+                self.refused_for = self.peers.id_of(to);
+            }
         }
-        self.refused_for = self.peers.id_of(to);
-        Err(refusal)
+        posted
     }
 }

@@ -86,13 +86,23 @@ pub struct Pool {
 
 impl Pool {
     /// The operation's other fields have whatever an earlier one left, but `peer` and `bytes` are empty.
-    #[inline(always)]
     pub fn take(&mut self, role: Role, context: Context) -> Op {
-        let op = self.first_free.unwrap_or_else(|| self.grow());
+        loop {
+            match self.try_take(role, context) {
+                Some(op) => return op,
+                None => self.grow(),
+            }
+        }
+    }
+
+    /// Does as [`Self::take`], unless that would need more memory.
+    #[inline(always)]
+    pub fn try_take(&mut self, role: Role, context: Context) -> Option<Op> {
+        let op = self.first_free?;
         self.first_free = *self.next_free(op);
         self[op].role = role;
         self[op].context = context;
-        op
+        Some(op)
     }
 
     /// Frees an operation whose `peer` and `bytes` are empty.
@@ -132,9 +142,7 @@ impl Pool {
         unsafe { &mut (*op.0.as_ptr()).next_free }
     }
 
-    #[cold]
-    #[inline(never)]
-    fn grow(&mut self) -> Op {
+    fn grow(&mut self) {
         let empty = || Slot { scratch: MaybeUninit::zeroed(), operation: Operation::default(), next_free: None };
         let block = NonNull::from(Vec::from_iter(std::iter::repeat_with(empty).take(SLOTS_PER_BLOCK)).leak());
         self.blocks.push(block);
@@ -142,7 +150,6 @@ impl Pool {
             // SAFETY: the block has this many slots.
             self.free_plain(Op(unsafe { block.cast().add(index) }));
         }
-        Op(block.cast())
     }
 }
 

@@ -4,9 +4,12 @@ use super::provider::{ANY, Address, Provider, Route};
 use ckpt_abi::fabric::{EndpointId, Name};
 use std::collections::{BTreeMap, HashMap};
 
+/// Stands in for the provider's address where there is none.
+const NO_ROUTE: Address = ANY - 1;
+
 /// What a send needs of one of the program's addresses.
+#[derive(Clone, Copy)]
 pub struct Entry {
-    /// The provider's address, or [`ANY`] if there is none.
     pub real: Address,
     pub sent: u64,
 }
@@ -18,21 +21,47 @@ struct Peer {
     sent: u64,
 }
 
-#[derive(Default)]
 pub struct Peers {
     /// These two are indexed by the program's addresses. Several may stand for one peer.
     entries: Vec<Entry>,
     ids: Vec<EndpointId>,
+    /// The provider's address for [`ANY`], and then for each of the program's.
+    sources: Vec<Address>,
     /// This also has the peers that the program has not inserted, but that have sent something.
     known: BTreeMap<EndpointId, Peer>,
     by_real_address: HashMap<Address, EndpointId>,
 }
 
 impl Peers {
-    /// Returns the entry of one of the program's addresses, if the provider has a route to it.
+    pub fn new() -> Self {
+        Self {
+            entries: Vec::new(),
+            ids: Vec::new(),
+            sources: vec![ANY],
+            known: BTreeMap::new(),
+            by_real_address: HashMap::new(),
+        }
+    }
+
+    /// Returns the entry of an address to which a message has been sent in this epoch.
     #[inline(always)]
-    pub fn reachable(&mut self, address: Address) -> Option<&mut Entry> {
-        self.entries.get_mut(address as usize).filter(|entry| entry.real != ANY)
+    pub fn in_use(&mut self, address: Address) -> Option<&mut Entry> {
+        self.entries.get_mut(address as usize).filter(|entry| entry.sent > 0)
+    }
+
+    /// Returns the provider's address for the source of a receive, if it has a route to that.
+    #[inline(always)]
+    pub fn real_source(&self, from: Address) -> Option<Address> {
+        Some(self.source_or_none(from)).filter(|&real| real != NO_ROUTE)
+    }
+
+    #[inline(always)]
+    fn source_or_none(&self, from: Address) -> Address {
+        self.sources.get(from.wrapping_add(1) as usize).copied().unwrap_or(NO_ROUTE)
+    }
+
+    pub fn count_send(&mut self, to: Address) {
+        self.entries[to as usize].sent += 1;
     }
 
     pub fn id_of(&self, address: Address) -> Option<EndpointId> {
@@ -58,10 +87,7 @@ impl Peers {
     /// Gives `names` the program's next addresses.
     pub fn append(&mut self, names: &[Name], provider: &mut impl Provider) {
         self.learn(names, provider);
-        for id in names.iter().map(Name::id) {
-            self.entries.push(self.fresh_entry(id));
-            self.ids.push(id);
-        }
+        names.iter().for_each(|name| self.push_address(name.id()));
     }
 
     /// Makes sure that the provider has been asked for a route to each of `names`.
@@ -82,7 +108,9 @@ impl Peers {
         let names = Vec::from_iter(std::mem::take(&mut self.known).into_values().map(|peer| peer.name));
         self.by_real_address.clear();
         self.learn(&names, provider);
-        self.entries = self.ids.iter().map(|&id| self.fresh_entry(id)).collect();
+        self.entries.clear();
+        self.sources.truncate(1);
+        std::mem::take(&mut self.ids).into_iter().for_each(|id| self.push_address(id));
     }
 
     pub fn count_own_send(&mut self, id: EndpointId) {
@@ -100,8 +128,10 @@ impl Peers {
         counts
     }
 
-    fn fresh_entry(&self, id: EndpointId) -> Entry {
-        let real = if let Route::At(real) = self.route(id) { real } else { ANY };
-        Entry { real, sent: 0 }
+    fn push_address(&mut self, id: EndpointId) {
+        let real = if let Route::At(real) = self.route(id) { real } else { NO_ROUTE };
+        self.entries.push(Entry { real, sent: 0 });
+        self.sources.push(real);
+        self.ids.push(id);
     }
 }

@@ -145,7 +145,7 @@ impl<P: Provider> Engine<P> {
                 // It had matched a message that died with its sender.
                 let receive = self.pool.free(op);
                 self.receive_from_stash(index, receive.buffer, receive.context)?;
-            } else if let Some(from) = self.real_source(pattern.from) {
+            } else if let Some(from) = self.peers.real_source(pattern.from) {
                 self.provider.receive(Pattern { from, ..pattern }, self.pool[op].buffer, op)?;
                 self.pool[op].role = Role::Receive;
             }

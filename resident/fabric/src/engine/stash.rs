@@ -53,7 +53,7 @@ impl<P: Provider> Engine<P> {
     /// Returns the envelope of the message that a receive would take. With a `claimant`, it is kept for that.
     pub fn find(&mut self, pattern: Pattern, claimant: Option<Context>) -> Result<Option<Completion>, Refusal> {
         let pattern = Pattern { ignore: pattern.ignore | HEAD, ..pattern };
-        let real = self.real_source(pattern.from).map(|from| Pattern { from, ..pattern });
+        let real = self.peers.real_source(pattern.from).map(|from| Pattern { from, ..pattern });
         let found = match (self.find_in_stash(pattern), real) {
             (Some(index), _) => {
                 self.stash[index].claimed_by = claimant;

@@ -18,27 +18,27 @@ pub fn table() -> *mut fi_ops_tagged {
     })
 }
 
-/// Defines a call that runs `$work` on the engine. If the gate is held, a twin waits for it and calls again, so that
-/// the common case saves no registers for that.
+/// Defines a call that tries the engine's `$fast` method, and else jumps to a twin that calls the `$general` one.
 macro_rules! engine_call {
-    ($name:ident($($argument:ident: $kind:ty),*), |$engine:ident| $work:expr) => {
+    ($name:ident($($parameter:ident: $kind:ty),*), $fast:ident or $general:ident($($argument:expr),*)) => {
         #[allow(clippy::too_many_arguments)]
-        #[inline(never)]
-        pub(super) unsafe extern "C" fn $name(ep: *mut fid_ep, $($argument: $kind),*) -> isize {
-            #[cold]
+        pub(super) unsafe extern "C" fn $name(ep: *mut fid_ep, $($parameter: $kind),*) -> isize {
             #[inline(never)]
-            unsafe extern "C" fn later(ep: *mut fid_ep, $($argument: $kind),*) -> isize {
+            unsafe extern "C" fn general(ep: *mut fid_ep, $($parameter: $kind),*) -> isize {
                 // SAFETY: see the comment of `messages`.
-                unsafe {
-                    let $engine = &mut Handle::of(ep).endpoint.gate.enter().engine;
-                    status($work)
-                }
+                unsafe { status(Handle::of(ep).endpoint.gate.enter().engine.$general($($argument),*)) }
             }
+            // This keeps the compiler from giving the twin other registers, which the common case would pay for.
+            #[used]
+            static GENERAL: unsafe extern "C" fn(*mut fid_ep, $($kind),*) -> isize = general;
             // SAFETY: see the comment of `messages`.
             unsafe {
-                let Some(mut state) = Handle::of(ep).endpoint.gate.try_enter() else { return later(ep, $($argument),*) };
-                let $engine = &mut state.engine;
-                status($work)
+                if let Some(mut state) = Handle::of(ep).endpoint.gate.try_enter_briefly()
+                    && let Some(posted) = state.engine.$fast($($argument),*)
+                {
+                    return status(posted);
+                }
+                general(ep, $($parameter),*)
             }
         }
     };
@@ -46,23 +46,23 @@ macro_rules! engine_call {
 
 engine_call!(
     receive(start: *mut c_void, length: usize, _descriptor: *mut c_void, from: u64, tag: u64, ignore: u64, context: *mut c_void),
-    |engine| engine.receive(Pattern { from, tag, ignore }, Buffer::new(start, length), context.expose_provenance())
+    try_receive or receive(Pattern { from, tag, ignore }, Buffer::new(start, length), context.expose_provenance())
 );
 engine_call!(
     send(start: *const c_void, length: usize, _descriptor: *mut c_void, to: u64, tag: u64, context: *mut c_void),
-    |engine| engine.send(to, tag, None, Buffer::new(start, length), context.expose_provenance())
+    try_send or send(to, tag, None, Buffer::new(start, length), context.expose_provenance())
 );
 engine_call!(
     send_with_data(start: *const c_void, length: usize, _descriptor: *mut c_void, data: u64, to: u64, tag: u64, context: *mut c_void),
-    |engine| engine.send(to, tag, Some(data), Buffer::new(start, length), context.expose_provenance())
+    try_send or send(to, tag, Some(data), Buffer::new(start, length), context.expose_provenance())
 );
 engine_call!(
     inject(start: *const c_void, length: usize, to: u64, tag: u64),
-    |engine| engine.inject(to, tag, None, Buffer::new(start, length))
+    try_inject or inject(to, tag, None, Buffer::new(start, length))
 );
 engine_call!(
     inject_with_data(start: *const c_void, length: usize, data: u64, to: u64, tag: u64),
-    |engine| engine.inject(to, tag, Some(data), Buffer::new(start, length))
+    try_inject or inject(to, tag, Some(data), Buffer::new(start, length))
 );
 
 pub(super) unsafe extern "C" fn receive_message(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) -> isize {

@@ -99,9 +99,15 @@ impl Rank {
         let is_injected = length <= 100 && random.bool();
         let posted = match tag {
             None => self.engine.send_untagged(to as u64, None, &bytes, (!is_injected).then_some(context)),
-            Some(tag) if is_injected => self.engine.inject(to as u64, tag, data, buffer),
+            Some(tag) if is_injected => self
+                .engine
+                .try_inject(to as u64, tag, data, buffer)
+                .unwrap_or_else(|| self.engine.inject(to as u64, tag, data, buffer)),
             Some(tag) if random.u8(..8) == 0 => self.engine.send_announced(to as u64, tag, data, buffer, context),
-            Some(tag) => self.engine.send(to as u64, tag, data, buffer, context),
+            Some(tag) => self
+                .engine
+                .try_send(to as u64, tag, data, buffer, context)
+                .unwrap_or_else(|| self.engine.send(to as u64, tag, data, buffer, context)),
         };
         if posted.is_ok() {
             log.push(Sent { from: self.number, to, tag, length });
@@ -141,7 +147,9 @@ impl Rank {
     pub fn receive(&mut self, pattern: Pattern, room: usize) {
         let context = self.new_context();
         let mut buffer = vec![0; room];
-        if self.engine.receive(pattern, buffer_of(&mut buffer), context).is_ok() {
+        let room = buffer_of(&mut buffer);
+        let fast = self.engine.try_receive(pattern, room, context);
+        if fast.unwrap_or_else(|| self.engine.receive(pattern, room, context)).is_ok() {
             self.open.insert(context, Open::Receive { buffer, order: context, pattern, promised: None });
         }
     }
