@@ -15,7 +15,7 @@ cluster_tests=()
 left_out=()
 if [[ ${1:-} == --core ]]; then
     holdings=(come_back::system_v_semaphores)
-    cluster_tests=(a_job_on_nfs_4_outlives)
+    cluster_tests=(a_job_on_nfs_4_outlives a_job_on_soft_roce)
     left_out=(--skip long::)
     export CKPT_GUEST_SECONDS=1200
     shift

@@ -10,6 +10,6 @@ struct hints {
 
 int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags, struct hints *hints, void *found) {
     if (hints) hints->capabilities &= ~(1ull << 52);
-    typeof(&fi_getinfo) real = dlvsym(RTLD_NEXT, "fi_getinfo", "FABRIC_1.3");
+    typeof(&fi_getinfo) real = dlsym(RTLD_NEXT, "fi_getinfo");
     return real(version, node, service, flags, hints, found);
 }

@@ -2,7 +2,7 @@
 //! `scripts/test-applications.sh` installs them.
 
 use ckpt_tests::applications::{assert_resumed_between, checkpoint_between, copy_input, paced, restart_elsewhere};
-use ckpt_tests::{Cluster, Mpi, Outcome, Steps, program_with, tools};
+use ckpt_tests::{Cluster, Mpi, Outcome, Steps, program, program_with, tools};
 use std::fs;
 
 const FOUR_RANKS: &str = "-hosts node1:2,node2:2 -n 4";
@@ -92,6 +92,16 @@ fn mpi_library_moves(mpi: Mpi, options: &str, library: &str) {
     let loaded = cluster.run(&format!("ckpt run --no-ckpoint {options} ldd {}", app.path()));
     loaded.assert_stdout(library);
     moved(&cluster, &format!("{options} {FOUR_RANKS} {app}"), 2).assert_checksum(&app.checksum(4));
+
+    // The same follows over the stand-in libfabric. MVAPICH hangs in `matching` without the stand-in too.
+    let programs = [("families", ""), ("matching", "10 threads")];
+    for (name, arguments) in programs.into_iter().filter(|(name, _)| (mpi, *name) != (Mpi::Mvapich, "matching")) {
+        let cluster = Cluster::new(2);
+        let checksum = cluster.native_checksum(Mpi::Mpich5, 4, &format!("{} {arguments}", program(name, Mpi::Mpich5)));
+        let stand_in = "--ckpoint-network rdma -genv FI_PROVIDER tcp";
+        let line = format!("{stand_in} {options} {FOUR_RANKS} {} {arguments}", program(name, mpi));
+        moved(&cluster, &line, 2).assert_stderr("libfabric's tcp provider").assert_checksum(&checksum);
+    }
 }
 
 #[test]

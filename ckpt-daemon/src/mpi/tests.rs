@@ -1,12 +1,19 @@
 use super::*;
-use ckpt_abi::message::Program;
+use ckpt_abi::message::{Program, World};
 
 /// Returns the value that ranks see for `name` when the user has set `given`.
 fn restricted(given: &[(&str, &str)], name: &str, cross_memory_attach: bool) -> Result<String> {
     let env = given.iter().map(|&(name, value)| (name.into(), value.into())).collect();
     let mut program = Program { env, ..Program::default() };
     Transports { mpi: Mpi::Unknown, cross_memory_attach, xpmem: false, gpus: false }.restrict(&mut program)?;
-    Ok(program.variable(name).unwrap().to_str().unwrap().into())
+    network::check(&program, Mpi::Unknown)?;
+    Ok(on_network(program, false, name))
+}
+
+fn on_network(program: Program, uses_stand_in: bool, name: &str) -> String {
+    let mut world = World { programs: vec![program], mpi: Mpi::Unknown, ..World::default() };
+    choose_network(&mut world, uses_stand_in);
+    world.programs[0].variable(name).unwrap().to_str().unwrap().into()
 }
 
 #[test]
@@ -18,6 +25,7 @@ fn settings_are_narrowed_to_what_can_be_checkpointed() {
         ("UCX_TLS", "sm, self", "posix,self"),
         ("UCX_TLS", "tcp,cuda", "tcp,cuda_copy"),
         ("FI_PROVIDER", "sockets", "sockets"),
+        ("FI_PROVIDER", "verbs", "tcp"),
         ("OMPI_MCA_pml", "^ucx", "ob1"),
         ("OMPI_MCA_btl", "^openib,sm", "self,tcp"),
         ("OMPI_MCA_osc", "^pt2pt,ucx", "^pt2pt,ucx,portals4"),
@@ -37,7 +45,6 @@ fn settings_that_rule_checkpoints_out_are_refused_by_name() {
         ("OMPI_MCA_btl", "self,smcuda"),
         ("UCX_POSIX_USE_PROC_LINK", "y"),
         ("UCX_NET_DEVICES", "mlx5_0:1"),
-        ("FI_PROVIDER", "verbs"),
         ("FI_PROVIDER", "^tcp"),
         ("OMPI_MCA_pml", "ucx"),
         ("OMPI_MCA_btl", "self,openib"),
@@ -68,7 +75,11 @@ fn with_gpus_libraries_copy_device_memory_and_do_not_share_it() {
 }
 
 #[test]
-fn idle_rdma_devices_are_named_in_one_notice() {
-    assert_eq!(unused_rdma_notice(&[]), None);
-    assert!(unused_rdma_notice(&["mlx5_0".into(), "mlx5_1".into()]).unwrap().contains("not through mlx5_0, mlx5_1"));
+fn open_mpi_is_sent_to_libfabric_only_with_the_stand_in() {
+    for (name, with, without) in
+        [("OMPI_MCA_pml", "cm,ob1", "ob1"), ("OMPI_MCA_btl", "self,vader,tcp,ofi", "self,vader,tcp")]
+    {
+        assert_eq!(on_network(Program::default(), true, name), with);
+        assert_eq!(on_network(Program::default(), false, name), without);
+    }
 }

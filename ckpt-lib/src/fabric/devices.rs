@@ -32,11 +32,14 @@ impl OwnDevices {
     }
 }
 
+/// A descriptor's number, flags and file.
+type HiddenDescriptor = (i32, i32, File);
+
 /// What a round has taken from the job's processes.
 #[derive(Default)]
 pub struct HiddenDevices {
-    /// The number, flags and file of each descriptor, by process.
-    descriptors: Vec<(i32, Vec<(i32, i32, File)>)>,
+    /// These are by process.
+    descriptors: Vec<(i32, Vec<HiddenDescriptor>)>,
     mappings: Vec<(i32, Mapping)>,
 }
 

@@ -103,7 +103,7 @@ impl FabricResource {
             if has_warned {
                 tracing::warn!(
                     "the job's MPI library has not asked for libfabric, so ranks talk over TCP and not RDMA. \
-                     Builds that do: Intel MPI, and MPICH, MVAPICH or Open MPI with a shared libfabric, as conda-forge's"
+                     Builds that do: Intel MPI, and conda-forge's MPICH, MVAPICH and Open MPI"
                 );
             }
         });

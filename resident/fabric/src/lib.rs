@@ -5,6 +5,7 @@
 //! | Module | Its job |
 //! |---|---|
 //! | `api` | libfabric's interface, as the MPI library calls it |
+//! | `ucx` | The part of UCX's interface that MPICH calls, over the same endpoints |
 //! | `engine` | An endpoint's state and protocol, with no system call |
 //! | `endpoint` | Joins an engine to its provider, and to the proxy |
 //! | `libfabric` | Loads and calls the real library |
@@ -16,3 +17,4 @@ mod engine;
 mod libfabric;
 mod thread;
 mod trial;
+mod ucx;

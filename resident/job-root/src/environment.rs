@@ -129,7 +129,8 @@ impl Environment {
     /// Puts our libraries ahead of the user's in `LD_PRELOAD`, and drops those of an outer `ckpt`.
     fn set_ld_preload(&mut self, launch: &Launch) {
         let has_fabric = launch.sandboxed && self.get(fabric::VARIABLE).is_some_and(|value| value == fabric::YES);
-        let libraries = [(paths::PRELOAD, launch.sandboxed), (paths::MPI_HOOKS, true), (fabric::LIBRARY, has_fabric)];
+        // The stand-in comes before the hooks, which take UCX's objects for real ones.
+        let libraries = [(paths::PRELOAD, launch.sandboxed), (fabric::LIBRARY, has_fabric), (paths::MPI_HOOKS, true)];
         let folder = library_folder(launch);
         let wanted = libraries.iter().filter(|(_, is_wanted)| *is_wanted);
         let ours: Vec<PathBuf> = wanted.map(|(name, _)| folder.join(name)).collect();

@@ -12,7 +12,7 @@ const USAGE: &str =
 
 Runs the shell command, or a shell, on the head of a cluster with hosts node1 to nodeN (default 2).
 ./steps and each tests/programs/NAME are in the working folder, built for LIBRARY:
-mpich3, mpich4, mpich5 (the default), openmpi4, openmpi5 or none.";
+mpich3, mpich4, mpich5 (the default), openmpi4, openmpi5, mvapich or none.";
 
 #[derive(Default)]
 struct Request {
@@ -24,7 +24,7 @@ struct Request {
 }
 
 fn parse(mut arguments: impl Iterator<Item = String>) -> Option<Request> {
-    let libraries = [Mpi::Mpich3, Mpi::Mpich4, Mpi::Mpich5, Mpi::OpenMpi4, Mpi::OpenMpi5, Mpi::None];
+    let libraries = [Mpi::Mpich3, Mpi::Mpich4, Mpi::Mpich5, Mpi::OpenMpi4, Mpi::OpenMpi5, Mpi::Mvapich, Mpi::None];
     let library = |name: String| libraries.into_iter().find(|mpi| format!("{mpi:?}").eq_ignore_ascii_case(&name));
     let mut request = Request { programs: vec!["steps".into()], ..Default::default() };
     while let Some(argument) = arguments.next() {

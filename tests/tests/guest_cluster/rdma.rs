@@ -1,7 +1,7 @@
 //! Jobs over Soft-RoCE, with libfabric's verbs provider.
 
 use crate::{PATIENT, cluster};
-use ckpt_tests::{Cluster, Guest, GuestOptions, Job, Mpi, Steps};
+use ckpt_tests::{Cluster, Guest, GuestOptions, Job, Mpi, Steps, program};
 
 /// Small queues spare the emulator. Soft-RoCE needs the first.
 const SMALL_QUEUES: &str = "export FI_UNIVERSE_SIZE=16 FI_OFI_RXM_BUFFER_SIZE=2048 FI_OFI_RXM_MSG_TX_SIZE=32 \
@@ -74,4 +74,52 @@ fn a_job_on_soft_roce_goes_on_and_is_restarted_on_other_devices_and_on_tcp() {
     assert!(!pair.uses_rdma_up_to(&mut job, 4));
     pair.0[0].hold_at(u64::MAX);
     job.wait().assert_resumed_after(3).assert_checksum(&app.checksum(2));
+}
+
+/// Only the thread that has opened a device may use it once a restart has changed the credentials of the others.
+fn two_threads_use_the_device_before_and_after_a_restart(mpi: Mpi) {
+    let cluster = cluster();
+    let app = format!("{} 3 threads", program("matching", mpi));
+    let checksum = cluster.native_checksum(mpi, 2, &app);
+    let pair = Pair::boot(&cluster);
+
+    pair.0[0].hold_at(0);
+    let mut job = pair.start(&format!("ckpt run {PATIENT} {HOSTS} -n 2 {app}"));
+    job.wait_for_stdout("start");
+    assert!(pair.uses_rdma_up_to(&mut job, 1));
+    pair.checkpoint();
+    pair.kill(job);
+
+    let mut job = pair.start("restart");
+    job.wait_for_stderr("ranks talk over RDMA");
+    assert!(pair.uses_rdma_up_to(&mut job, 2));
+    pair.0[0].hold_at(u64::MAX);
+    job.wait().assert_checksum(&checksum);
+}
+
+#[test]
+fn two_threads_of_mpich_5() {
+    two_threads_use_the_device_before_and_after_a_restart(Mpi::Mpich5);
+}
+
+#[test]
+fn two_threads_of_an_mpich_that_has_only_ucx() {
+    two_threads_use_the_device_before_and_after_a_restart(Mpi::Mpich4);
+}
+
+#[test]
+fn two_threads_of_open_mpi_4() {
+    two_threads_use_the_device_before_and_after_a_restart(Mpi::OpenMpi4);
+}
+
+#[test]
+fn two_threads_of_open_mpi_5() {
+    two_threads_use_the_device_before_and_after_a_restart(Mpi::OpenMpi5);
+}
+
+#[test]
+fn the_doctor_proves_rdma() {
+    let cluster = cluster();
+    let pair = Pair::boot(&cluster);
+    pair.start(&format!("ckpt doctor {HOSTS}")).wait().assert_success().assert_stdout("the devices have counted them");
 }

@@ -15,7 +15,7 @@ const STACKS: [Stack; 4] = [Stack::MpichOfi, Stack::OpenMpi5, Stack::MpichUcx, S
 const STAND_IN_STACKS: [Stack; 4] = [
     Stack::StandIn(Mpi::Mpich5),
     Stack::StandIn(Mpi::OpenMpi5),
-    Stack::StandIn(Mpi::Mpich5),
+    Stack::StandIn(Mpi::Mpich4),
     Stack::StandIn(Mpi::OpenMpi4),
 ];
 const PATTERNS: [&str; 6] = ["mixed", "ring", "all", "shift", "collective", "fanin"];

@@ -70,6 +70,13 @@ fn spawned_worlds(mpi: Mpi) {
     restart_elsewhere(&cluster).assert_success().assert_resumed_after(2);
 }
 
+#[test]
+fn mpich_5_by_its_ucx_module() {
+    require!(Mpi::Mpich5);
+    let app = format!("env MPIR_CVAR_CH4_NETMOD=ucx {}", program("families", Mpi::Mpich5));
+    gives_the_native_checksum_when_moved(Mpi::Mpich5, &app, 6);
+}
+
 macro_rules! for_each_library {
     ($($test:ident: $($library:ident = $mpi:ident),+;)+) => {$(
         mod $test {
@@ -86,8 +93,8 @@ macro_rules! for_each_library {
 }
 
 for_each_library! {
-    every_family_of_calls: mpich_5 = Mpich5, open_mpi_4 = OpenMpi4, open_mpi_5 = OpenMpi5;
-    two_threads_match_messages_in_every_way: mpich_5 = Mpich5, open_mpi_4 = OpenMpi4, open_mpi_5 = OpenMpi5;
+    every_family_of_calls: mpich_4 = Mpich4, mpich_5 = Mpich5, open_mpi_4 = OpenMpi4, open_mpi_5 = OpenMpi5;
+    two_threads_match_messages_in_every_way: mpich_4 = Mpich4, mpich_5 = Mpich5, open_mpi_4 = OpenMpi4, open_mpi_5 = OpenMpi5;
     large_unexpected_messages_stay_with_their_sender: mpich_5 = Mpich5, open_mpi_5 = OpenMpi5;
     a_pool_of_mpi4py_futures: mpich_5 = Mpich5, open_mpi_4 = OpenMpi4;
     spawned_worlds: mpich_5 = Mpich5, open_mpi_4 = OpenMpi4, open_mpi_5 = OpenMpi5;

@@ -83,7 +83,9 @@ impl<P: Provider> Engine<P> {
             match self.inject(to, tag | HEAD, Some(data), Buffer::default()) {
                 Err(Refusal::AGAIN) => self.progress(),
                 outcome => {
-                    return outcome.map(|()| drop(self.parked.insert(key, ParkedSend { to: id, buffer, context })));
+                    outcome?;
+                    self.parked.insert(key, ParkedSend { to: id, buffer, context });
+                    return Ok(());
                 }
             };
         }

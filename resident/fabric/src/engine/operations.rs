@@ -129,8 +129,8 @@ impl Pool {
     }
 
     pub fn in_use(&self) -> impl Iterator<Item = Op> {
-        // SAFETY: each block has this many slots.
         let slots = |block: &NonNull<[Slot]>| {
+            // SAFETY: each block has this many slots.
             std::array::from_fn::<_, SLOTS_PER_BLOCK, _>(|index| Op(unsafe { block.cast().add(index) }))
         };
         self.blocks.iter().flat_map(slots).filter(|&op| self[op].role != Role::Free)

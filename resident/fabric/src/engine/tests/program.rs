@@ -200,8 +200,8 @@ impl Rank {
     pub fn poll(&mut self, log: &[Sent]) {
         let mut completions = [MaybeUninit::uninit(); 4];
         match self.engine.poll(&mut completions) {
-            // SAFETY: the engine has filled this many.
             Ok(count) => completions[..count].iter().for_each(|completion| {
+                // SAFETY: the engine has filled this many.
                 self.complete(Event { completion: unsafe { completion.assume_init() }, ..Event::default() }, log)
             }),
             Err(FAILURE_WAITS) => {
