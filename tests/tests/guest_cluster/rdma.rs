@@ -123,3 +123,14 @@ fn the_doctor_proves_rdma() {
     let pair = Pair::boot(&cluster);
     pair.start(&format!("ckpt doctor {HOSTS}")).wait().assert_success().assert_stdout("the devices have counted them");
 }
+
+#[test]
+fn ranks_that_have_opened_different_providers_are_moved_to_one() {
+    let cluster = cluster();
+    let app = Steps::new(Mpi::Mpich5).with("--steps 2 --message-kib 96 --nap-ms 300");
+    let pair = Pair::boot(&cluster);
+    pair.0[1].root_shell("rdma link delete rxe0");
+    pair.0[0].hold_at(u64::MAX);
+    let mut job = pair.start(&format!("FI_PROVIDER=verbs ckpt run --ckpoint-network rdma {PATIENT} {HOSTS} -n 2 {app}"));
+    job.wait().assert_stderr("fall back on libfabric's tcp provider").assert_checksum(&app.checksum(2));
+}

@@ -77,7 +77,7 @@ fn devices() {
     let cluster = Cluster::new(0);
     // They are FUSE's, which anyone may open.
     cluster.head().add_devices(&[("infiniband/uverbs0", 10, 229), ("accelerator", 10, 229)]);
-    is_announced_and_refused(&cluster, "rdma_device", "uses an RDMA device");
+    is_announced_and_refused(&cluster, "rdma_device", "has opened an RDMA device by itself");
     is_announced_and_refused(&cluster, "other_device", "uses a device (descriptor 3, /dev/accelerator)");
 }
 
