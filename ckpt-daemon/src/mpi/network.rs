@@ -1,6 +1,6 @@
 //! The variables that depend on whether ranks get the stand-in libfabric, which only the hosts can tell.
 
-use super::variables::TransportList;
+use super::variables::{TransportList, setting};
 use anyhow::Result;
 use ckpt_abi::fabric::{self, TCP};
 use ckpt_abi::message::{Mpi, Program, World};
@@ -24,7 +24,7 @@ const PROVIDERS: TransportList = TransportList {
     ],
 };
 
-/// Each list, and its word that needs the stand-in. Open MPI takes the next best where it was built without that.
+/// Each list, and its word that needs the stand-in.
 const OPEN_MPI_LISTS: [(TransportList, &str); 2] = [
     (TransportList { name: "OMPI_MCA_pml", defaults: &["cm", "ob1"], synonyms: &[] }, "cm"),
     // Open MPI 5 renamed vader to sm, and knows both names.
@@ -38,8 +38,11 @@ const OPEN_MPI_LISTS: [(TransportList, &str); 2] = [
     ),
 ];
 
+/// Open MPI refuses a list that names a component which it lacks. So `ofi` is chosen by excluding the others.
+const OTHER_BTLS: [&str; 7] = ["openib", "uct", "usnic", "ugni", "portals4", "scif", "smcuda"];
+
 const OPEN_MPI_WITH_STAND_IN: [(&str, &str); 6] = [
-    ("OMPI_MCA_mtl", "ofi"),
+    ("OMPI_MCA_mtl", "^psm,psm2,portals4,mxm"),
     ("OMPI_MCA_mtl_ofi_tag_mode", "ofi_tag_full"),
     // The first is the name in Open MPI 4.1 and later.
     ("OMPI_MCA_opal_common_ofi_provider_include", "ckpt"),
@@ -80,7 +83,10 @@ pub fn choose_network(world: &mut World, uses_stand_in: bool) {
 fn lists(program: &Program, mpi: Mpi, uses_stand_in: bool) -> Result<Vec<(&'static str, String)>> {
     let mut variables = Vec::new();
     if mpi != Mpi::OpenMpi {
-        let mut providers = PROVIDERS.narrow(program, |_| true)?;
+        // To exclude an RDMA provider is not to exclude the TCP that it is narrowed to.
+        let is_exclusion = setting(program, PROVIDER_VARIABLE).is_some_and(|given| given.starts_with('^'));
+        let list = if is_exclusion { TransportList { synonyms: &[], ..PROVIDERS } } else { PROVIDERS };
+        let mut providers = list.narrow(program, |_| true)?;
         providers.dedup();
         variables.push((PROVIDERS.name, providers.join(",")));
     }
@@ -89,7 +95,17 @@ fn lists(program: &Program, mpi: Mpi, uses_stand_in: bool) -> Result<Vec<(&'stat
             Vec::from_iter(words.iter().copied().filter(|word| uses_stand_in || word != needs_stand_in))
         };
         let chosen = Some(usable(&list.narrow(program, |_| true)?)).filter(|words| !words.is_empty());
-        variables.push((list.name, chosen.unwrap_or_else(|| usable(list.defaults)).join(",")));
+        let chosen = chosen.unwrap_or_else(|| usable(list.defaults));
+        variables.push((
+            list.name,
+            if chosen.contains(&"ofi") { exclusion_that_leaves(list, &chosen) } else { chosen.join(",") },
+        ));
     }
     Ok(variables)
+}
+
+fn exclusion_that_leaves(btls: &TransportList, chosen: &[&str]) -> String {
+    let names = btls.defaults.iter().map(|&word| (word, word)).chain(btls.synonyms.iter().copied());
+    let unwanted = names.filter(|(_, meant)| !chosen.contains(meant)).map(|(name, _)| name);
+    format!("^{}", Vec::from_iter(OTHER_BTLS.into_iter().chain(unwanted)).join(","))
 }

@@ -26,6 +26,7 @@ fn settings_are_narrowed_to_what_can_be_checkpointed() {
         ("UCX_TLS", "tcp,cuda", "tcp,cuda_copy"),
         ("FI_PROVIDER", "sockets", "sockets"),
         ("FI_PROVIDER", "verbs", "tcp"),
+        ("FI_PROVIDER", "^verbs,psm3,shm", "tcp"),
         ("OMPI_MCA_pml", "^ucx", "ob1"),
         ("OMPI_MCA_btl", "^openib,sm", "self,tcp"),
         ("OMPI_MCA_osc", "^pt2pt,ucx", "^pt2pt,ucx,portals4"),
@@ -76,9 +77,10 @@ fn with_gpus_libraries_copy_device_memory_and_do_not_share_it() {
 
 #[test]
 fn open_mpi_is_sent_to_libfabric_only_with_the_stand_in() {
-    for (name, with, without) in
-        [("OMPI_MCA_pml", "cm,ob1", "ob1"), ("OMPI_MCA_btl", "self,vader,tcp,ofi", "self,vader,tcp")]
-    {
+    for (name, with, without) in [
+        ("OMPI_MCA_pml", "cm,ob1", "ob1"),
+        ("OMPI_MCA_btl", "^openib,uct,usnic,ugni,portals4,scif,smcuda", "self,vader,tcp"),
+    ] {
         assert_eq!(on_network(Program::default(), true, name), with);
         assert_eq!(on_network(Program::default(), false, name), without);
     }

@@ -131,6 +131,7 @@ fn ranks_that_have_opened_different_providers_are_moved_to_one() {
     let pair = Pair::boot(&cluster);
     pair.0[1].root_shell("rdma link delete rxe0");
     pair.0[0].hold_at(u64::MAX);
-    let mut job = pair.start(&format!("FI_PROVIDER=verbs ckpt run --ckpoint-network rdma {PATIENT} {HOSTS} -n 2 {app}"));
+    let mut job =
+        pair.start(&format!("FI_PROVIDER=verbs ckpt run --ckpoint-network rdma {PATIENT} {HOSTS} -n 2 {app}"));
     job.wait().assert_stderr("fall back on libfabric's tcp provider").assert_checksum(&app.checksum(2));
 }

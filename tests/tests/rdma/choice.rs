@@ -65,3 +65,16 @@ fn a_library_that_does_without_libfabric_stays_on_tcp_and_gets_a_notice() {
     cluster.release();
     cluster.run("restart").assert_resumed_after(1).assert_checksum(&app.checksum(2));
 }
+
+#[test]
+fn an_open_mpi_without_libfabric_runs_over_tcp() {
+    let cluster = Cluster::new(2);
+    let app = Steps::new(Mpi::OpenMpi4).with("--steps 2");
+    let components = "/usr/lib/x86_64-linux-gnu/openmpi/lib/openmpi3";
+    cluster
+        .run(&format!("sh -c 'mkdir components && ln -s {components}/*.so components && rm components/*ofi*'"))
+        .assert_success();
+    let path = "-genv OMPI_MCA_mca_base_component_path $PWD/components";
+    let outcome = cluster.run(&format!("ckpt run {STAND_IN} {path} {TWO_HOSTS} {app}"));
+    assert!(!outcome.assert_checksum(&app.checksum(2)).stderr.contains("libfabric's"));
+}

@@ -73,8 +73,23 @@ fn spawned_worlds(mpi: Mpi) {
 #[test]
 fn mpich_5_by_its_ucx_module() {
     require!(Mpi::Mpich5);
-    let app = format!("env MPIR_CVAR_CH4_NETMOD=ucx {}", program("families", Mpi::Mpich5));
-    gives_the_native_checksum_when_moved(Mpi::Mpich5, &app, 6);
+    for (name, arguments, last_step) in [("families", "", 6), ("matching", "4", 2)] {
+        let app = format!("env MPIR_CVAR_CH4_NETMOD=ucx {} {arguments}", program(name, Mpi::Mpich5));
+        gives_the_native_checksum_when_moved(Mpi::Mpich5, &app, last_step);
+    }
+}
+
+#[test]
+fn a_send_that_is_open_in_mpi_finalize_arrives_over_ucx() {
+    let cluster = Cluster::new(2);
+    let app = program("freed_send", Mpi::Mpich4);
+    cluster.hold_at(0);
+    let mut job = cluster.start(&format!("ckpt run {STAND_IN} -hosts node1,node2 -n 2 {app}"));
+    job.wait_for_stdout("finalizing");
+    job.checkpoint();
+    cluster.crash(job);
+    cluster.release();
+    cluster.run("restart").assert_success().assert_stdout("last byte 42");
 }
 
 macro_rules! for_each_library {

@@ -5,6 +5,7 @@ use super::gate::Gate;
 use super::link::Link;
 use crate::engine::DrainStep;
 use crate::libfabric::{RealEndpoint, devices};
+use ckpt_abi::call::{self, Call};
 use ckpt_abi::fabric::{Answer, EndpointId, Incoming, Name, OpenOptions, Report, Request};
 use std::ops::Range;
 use std::sync::Arc;
@@ -46,6 +47,12 @@ pub fn serve(gate: &Gate<State>) {
     }
 }
 
+/// Some rank has had to fall back on another provider. A round ends with all of them on the same one.
+pub fn ask_for_round() {
+    // After any failure, the watch asks again.
+    let _ = crate::thread::spawn("ckpt-request", || drop(call::make(Call::Checkpoint)));
+}
+
 /// Looks out for a peer that cannot be connected to, for which the program would wait without a word.
 #[derive(Default)]
 struct Watch {
@@ -55,6 +62,9 @@ struct Watch {
 
 impl Watch {
     fn look(&mut self, state: &State) {
+        if !state.is_closed && state.engine.has_foreign_peer() {
+            ask_for_round();
+        }
         let unreached = state.engine.unreached_peer();
         if let Some(peer) = unreached.filter(|_| unreached == self.suspect && unreached != self.reported) {
             state.link.send(&Report::Unreachable(peer));

@@ -6,12 +6,12 @@ mod link;
 
 use crate::engine::{Engine, HEAD, REPLY};
 use crate::libfabric::{Purpose, RealEndpoint};
-use ckpt_abi::call::{self, Call};
 use ckpt_abi::fabric::{Name, Report, SURVIVES_DEATHS_VARIABLE, Welcome};
 use gate::Gate;
 use link::Link;
 use std::sync::{Arc, Mutex, Once, PoisonError};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 pub struct Endpoint {
     pub gate: Gate<State>,
@@ -60,9 +60,24 @@ impl Endpoint {
         let mut state = self.gate.enter();
         state.engine.insert(names);
         if state.engine.has_foreign_peer() {
-            // Some rank has had to fall back on another provider. A round ends with all of them on the same one.
-            ASKED.call_once(|| drop(crate::thread::spawn("ckpt-request", || drop(call::make(Call::Checkpoint)))));
+            ASKED.call_once(agent::ask_for_round);
         }
+    }
+
+    /// Has a thread keep messages moving, for a program that may not poll again.
+    pub fn progress_until_closed(self: Arc<Self>) {
+        let step = move || {
+            let mut state = self.gate.enter();
+            (!state.is_closed).then(|| state.engine.progress())
+        };
+        let work = move || {
+            while let Some(has_moved) = step() {
+                if !has_moved {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+            }
+        };
+        crate::thread::spawn("ckpt-progress", work).expect("ckpt: cannot start a thread");
     }
 
     pub fn close(&self) {

@@ -193,6 +193,17 @@ impl<P: Provider> Engine<P> {
         }
     }
 
+    /// Takes the event of a receive that has just been cancelled. There is none if a message had matched it.
+    pub fn take_cancellation(&mut self, context: Context) -> Option<Event> {
+        loop {
+            match self.ready.iter().position(|event| event.completion.context == context) {
+                Some(index) if self.ready[index].error == libc::ECANCELED => return self.ready.remove(index),
+                None if self.progress() => {}
+                _ => return None,
+            }
+        }
+    }
+
     /// Queues a completion for the program.
     pub fn report(&mut self, event: Event) {
         self.ready.push_back(event);

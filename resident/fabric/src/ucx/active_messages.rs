@@ -2,7 +2,7 @@
 
 use super::bindings::*;
 use super::datatype::{self, Payload, datatype_of};
-use super::request::{Callback, Request};
+use super::request::{self, Callback};
 use super::worker::{Peer, Worker};
 use super::{as_pointer, ucx_function};
 use libc::{c_uint, c_void};
@@ -61,7 +61,7 @@ fn send(peer: &Peer, id: u32, header: &[u8], body: &[u8], callback: Callback) ->
     let bytes = joined.as_deref().unwrap_or(body);
     let post =
         |context| peer.worker.post(|engine| engine.send_untagged(peer.address, Some(data + id), bytes, Some(context)));
-    Request::start(callback, Payload::None, post)
+    request::start(callback, Payload::None, post)
 }
 
 ucx_function! {

@@ -4,6 +4,8 @@ use super::bindings::*;
 use super::datatype::Payload;
 use super::{SERVED, as_pointer, status_of, tagged, ucx_function};
 use crate::engine::provider::{Context, Event, Posted};
+use crate::libfabric::flags::TRUNCATED;
+use ckpt_abi::fabric::SURVIVES_DEATHS_VARIABLE;
 use libc::c_void;
 use std::alloc;
 use std::sync::atomic::{
@@ -30,12 +32,10 @@ struct Header {
     status: AtomicI8,
     /// The completion and the caller each let go of the request, and the second frees it.
     is_let_go: AtomicBool,
+    is_cancelled: AtomicBool,
     callback: Callback,
     payload: Payload,
 }
-
-/// A request whose operation is not complete.
-pub struct Request(*mut c_void);
 
 impl Callback {
     /// # Safety
@@ -65,51 +65,75 @@ fn header_of(request: *mut c_void) -> *mut Header {
     request.cast::<Header>().wrapping_sub(1)
 }
 
-impl Request {
-    /// Makes a request, and has `post` start its operation. Returns what UCX's functions do.
-    pub fn start(callback: Callback, payload: Payload, post: impl FnOnce(Context) -> Posted) -> *mut c_void {
-        let (layout, init) = layout();
-        // SAFETY: the memory has room for both parts, and `init` is the caller's function for its own.
-        unsafe {
-            let header = alloc::alloc(layout).cast::<Header>();
-            if header.is_null() {
-                return as_pointer(UCS_ERR_NO_MEMORY);
-            }
-            header.write(Header { status: UCS_INPROGRESS.into(), is_let_go: false.into(), callback, payload });
-            let request = header.add(1).cast::<c_void>();
-            init.inspect(|init| init(request));
-            match post(request.expose_provenance()) {
-                Ok(()) => request,
-                Err(refusal) => {
-                    free(header);
-                    as_pointer(status_of(-refusal.0.get() as i32))
-                }
+/// Makes a request, and has `post` start its operation. Returns what UCX's functions do.
+pub fn start(callback: Callback, payload: Payload, post: impl FnOnce(Context) -> Posted) -> *mut c_void {
+    let (layout, init) = layout();
+    // SAFETY: the memory has room for both parts, and `init` is the caller's function for its own.
+    unsafe {
+        let header = alloc::alloc(layout).cast::<Header>();
+        if header.is_null() {
+            return as_pointer(UCS_ERR_NO_MEMORY);
+        }
+        header.write(Header {
+            status: UCS_INPROGRESS.into(),
+            is_let_go: false.into(),
+            is_cancelled: false.into(),
+            callback,
+            payload,
+        });
+        let request = header.add(1).cast::<c_void>();
+        init.inspect(|init| init(request));
+        match post(request.expose_provenance()) {
+            Ok(()) => request,
+            Err(refusal) => {
+                free(header);
+                as_pointer(status_of(-refusal.0.get() as i32))
             }
         }
     }
+}
 
-    /// Returns `None` for the failure of a send that has no request.
-    pub fn of(event: &Event) -> Option<Self> {
-        (event.completion.context != 0).then(|| Self(std::ptr::with_exposed_provenance_mut(event.completion.context)))
+/// Calls the callback of the event's request.
+pub fn complete(event: Event) {
+    let request = std::ptr::with_exposed_provenance_mut::<c_void>(event.completion.context);
+    // A send that was injected has no request.
+    if request.is_null() {
+        return check(event.error, None);
     }
-
-    pub fn complete(self, event: Event) {
-        let header = header_of(self.0);
-        let info = tagged::describe(event.completion);
-        // SAFETY: the request lives until it is let go here, and each callback has the caller's own signature.
-        unsafe {
-            let unpacked = (&raw mut (*header).payload).replace(Payload::None).finish(event.completion.length);
-            let status = if event.error == 0 { unpacked } else { status_of(event.error) };
-            match (*header).callback {
-                Callback::Send(Some(callback), data) => callback(self.0, status, data),
-                Callback::SendWithoutData(Some(callback)) => callback(self.0, status),
-                Callback::Receive(Some(callback), data) => callback(self.0, status, &info, data),
-                _ => {}
-            }
-            (*header).status.store(status, Release);
-            let_go(header);
+    let header = header_of(request);
+    let info = tagged::describe(event.completion);
+    // SAFETY: the request lives until it is let go here, and each callback has the caller's own signature.
+    unsafe {
+        check(event.error, Some(&*header));
+        let unpacked = (&raw mut (*header).payload).replace(Payload::None).finish(event.completion.length);
+        let status = if event.error == 0 { unpacked } else { status_of(event.error) };
+        match (*header).callback {
+            Callback::Send(Some(callback), data) => callback(request, status, data),
+            Callback::SendWithoutData(Some(callback)) => callback(request, status),
+            Callback::Receive(Some(callback), data) => callback(request, status, &info, data),
+            _ => {}
         }
+        (*header).status.store(status, Release);
+        let_go(header);
     }
+}
+
+/// Notes that the caller expects a cancellation.
+pub unsafe fn expect_cancellation(request: *mut c_void) {
+    // SAFETY: the caller has not let go of the request.
+    unsafe { (*header_of(request)).is_cancelled.store(true, Release) }
+}
+
+/// Ends the process at a failure that MPICH would take for a success.
+fn check(error: i32, header: Option<&Header>) {
+    let is_expected = match header {
+        _ if error == 0 => true,
+        Some(Header { callback: Callback::Receive(..), is_cancelled, .. }) => {
+            error == TRUNCATED || (error == libc::ECANCELED && is_cancelled.load(Acquire))
+        }
+        _ => std::env::var_os(SURVIVES_DEATHS_VARIABLE).is_some(),
+    };
+    assert!(is_expected, "ckpt: a message has been lost: {}", std::io::Error::from_raw_os_error(error));
 }
 
 unsafe fn let_go(header: *mut Header) {

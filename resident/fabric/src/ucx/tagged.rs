@@ -2,7 +2,7 @@
 
 use super::bindings::*;
 use super::datatype::{self, datatype_of};
-use super::request::{Callback, Request};
+use super::request::{self, Callback};
 use super::worker::{Peer, Worker};
 use super::{as_pointer, ucx_function};
 use crate::engine::TAG_BITS;
@@ -55,7 +55,7 @@ unsafe fn send(
         }
     }
     // SAFETY: these are a send's parameters.
-    Request::start(unsafe { Callback::of(params, false) }, payload, |context| match is_synchronous {
+    request::start(unsafe { Callback::of(params, false) }, payload, |context| match is_synchronous {
         true => worker.post(|engine| engine.send_announced(address, tag, None, buffer, context)),
         false => worker.post(|engine| engine.send(address, tag, None, buffer, context)),
     })
@@ -73,7 +73,7 @@ ucx_function! {
     fn ucp_tag_recv_nbx(worker: *mut Worker, start: *mut c_void, count: usize, tag: u64, mask: u64, params: *const ucp_request_param_t) -> *mut c_void {
         let (buffer, payload) = datatype::incoming(start, count, datatype_of(&*params));
         let post = |context| (*worker).post(|engine| engine.receive(pattern(tag, mask), buffer, context));
-        Request::start(Callback::of(&*params, true), payload, post)
+        request::start(Callback::of(&*params, true), payload, post)
     }
 
     fn ucp_tag_probe_nb(worker: *mut Worker, tag: u64, mask: u64, claims: c_int, info: *mut ucp_tag_recv_info_t) -> usize {
@@ -89,11 +89,17 @@ ucx_function! {
     fn ucp_tag_msg_recv_nbx(worker: *mut Worker, start: *mut c_void, count: usize, handle: usize, params: *const ucp_request_param_t) -> *mut c_void {
         let (buffer, payload) = datatype::incoming(start, count, datatype_of(&*params));
         let post = |context| (*worker).post(|engine| engine.receive_claimed(handle, buffer, context));
-        Request::start(Callback::of(&*params, true), payload, post)
+        request::start(Callback::of(&*params, true), payload, post)
     }
 
     fn ucp_request_cancel(worker: *mut Worker, request: *mut c_void) {
-        (&*worker).endpoint.gate.enter().engine.cancel(request.expose_provenance())
+        request::expect_cancellation(request);
+        let mut state = (&*worker).endpoint.gate.enter();
+        state.engine.cancel(request.expose_provenance());
+        let cancellation = state.engine.take_cancellation(request.expose_provenance());
+        drop(state);
+        // MPICH looks for the callback's outcome as soon as this returns.
+        cancellation.into_iter().for_each(request::complete)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::active_messages::Handlers;
 use super::bindings::*;
-use super::request::Request;
+use super::request;
 use super::{as_pointer, ucx_function};
 use crate::endpoint::Endpoint;
 use crate::engine::Engine;
@@ -12,8 +12,8 @@ use crate::libfabric::flags::FAILURE_WAITS;
 use ckpt_abi::fabric::Name;
 use libc::{c_uint, c_void};
 use std::mem::MaybeUninit;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Once};
 
 const BATCH: usize = 16;
 const MOST_HEADER_BYTES: usize = 8 << 10;
@@ -23,6 +23,7 @@ pub struct Worker {
     pub endpoint: Arc<Endpoint>,
     pub handlers: Handlers,
     next_address: AtomicU64,
+    closing: Once,
 }
 
 /// What UCX calls an endpoint.
@@ -56,11 +57,7 @@ impl Worker {
         let succeeded = completions[..polled.unwrap_or(0)].iter().map(|completion| unsafe { completion.assume_init() });
         let mut count = 0;
         for event in succeeded.map(|completion| Event { completion, ..Event::default() }).chain(failure) {
-            match Request::of(&event) {
-                Some(request) => request.complete(event),
-                // Nobody could be told, and the receiver would wait for ever.
-                None => panic!("ckpt: a message could not be sent: {}", std::io::Error::from_raw_os_error(event.error)),
-            }
+            request::complete(event);
             count += 1;
         }
         while let Some((id, bytes)) = message {
@@ -75,7 +72,8 @@ impl Worker {
 ucx_function! {
     fn ucp_worker_create(_context: *mut c_void, _params: *const c_void, worker: *mut *mut Worker) -> ucs_status_t {
         let Some(endpoint) = Endpoint::open(u64::MAX) else { return UCS_ERR_NO_DEVICE };
-        *worker = Box::into_raw(Box::new(Worker { endpoint, handlers: Handlers::default(), next_address: 0.into() }));
+        let handlers = Handlers::default();
+        *worker = Box::into_raw(Box::new(Worker { endpoint, handlers, next_address: 0.into(), closing: Once::new() }));
         UCS_OK
     }
 
@@ -119,16 +117,9 @@ ucx_function! {
     }
 
     fn ucp_disconnect_nb(peer: *mut Peer) -> *mut c_void {
-        Box::from_raw(peer).flush()
-    }
-}
-
-impl Peer {
-    /// MPICH leaves sends open that it has no further use for, and then blocks in a barrier of its process manager.
-    fn flush(&self) -> *mut c_void {
-        while self.worker.endpoint.gate.enter().engine.has_unsent_packets(self.address) {
-            self.worker.progress();
-        }
+        // MPICH leaves sends open, and then blocks in a barrier of its process manager.
+        let worker = Box::from_raw(peer).worker;
+        worker.closing.call_once(|| Arc::clone(&worker.endpoint).progress_until_closed());
         as_pointer(UCS_OK)
     }
 }

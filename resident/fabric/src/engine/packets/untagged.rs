@@ -73,11 +73,6 @@ impl<P: Provider> Engine<P> {
         self.packets.untagged.unexpected.pop_front()
     }
 
-    /// Whether the provider has yet to take a packet for the peer at `to`.
-    pub fn has_unsent_packets(&self, to: Address) -> bool {
-        !self.survives_deaths && self.peers.id_of(to).is_some_and(|id| self.packets.outbox.contains_key(&id))
-    }
-
     pub(in crate::engine) fn cancel_untagged(&mut self, context: Context) {
         let receives = &mut self.packets.untagged.receives;
         if let Some(index) = receives.iter().position(|receive| receive.context == context) {
