@@ -24,22 +24,31 @@ const PROVIDERS: TransportList = TransportList {
     ],
 };
 
-/// Each list, and its word that needs the stand-in.
-const OPEN_MPI_LISTS: [(TransportList, &str); 2] = [
-    (TransportList { name: "OMPI_MCA_pml", defaults: &["cm", "ob1"], synonyms: &[] }, "cm"),
-    // Open MPI 5 renamed vader to sm, and knows both names.
-    (
-        TransportList {
+/// One of Open MPI's lists of components.
+struct Framework {
+    list: TransportList,
+    needs_stand_in: &'static str,
+    /// The components that cannot be checkpointed.
+    unusable: &'static [&'static str],
+}
+
+const FRAMEWORKS: [Framework; 2] = [
+    Framework {
+        list: TransportList { name: "OMPI_MCA_pml", defaults: &["cm", "ob1"], synonyms: &[] },
+        needs_stand_in: "cm",
+        unusable: &["ucx", "yalla"],
+    },
+    Framework {
+        // Open MPI 5 renamed vader to sm, and knows both names.
+        list: TransportList {
             name: "OMPI_MCA_btl",
             defaults: &["self", "vader", "tcp", "ofi"],
             synonyms: &[("sm", "vader")],
         },
-        "ofi",
-    ),
+        needs_stand_in: "ofi",
+        unusable: &["openib", "uct", "usnic", "ugni", "portals4", "scif", "smcuda"],
+    },
 ];
-
-/// Open MPI refuses a list that names a component which it lacks. So `ofi` is chosen by excluding the others.
-const OTHER_BTLS: [&str; 7] = ["openib", "uct", "usnic", "ugni", "portals4", "scif", "smcuda"];
 
 const OPEN_MPI_WITH_STAND_IN: [(&str, &str); 6] = [
     ("OMPI_MCA_mtl", "^psm,psm2,portals4,mxm"),
@@ -90,22 +99,25 @@ fn lists(program: &Program, mpi: Mpi, uses_stand_in: bool) -> Result<Vec<(&'stat
         providers.dedup();
         variables.push((PROVIDERS.name, providers.join(",")));
     }
-    for (list, needs_stand_in) in OPEN_MPI_LISTS.iter().filter(|_| mpi != Mpi::Mpich) {
-        let usable = |words: &[&'static str]| {
-            Vec::from_iter(words.iter().copied().filter(|word| uses_stand_in || word != needs_stand_in))
-        };
-        let chosen = Some(usable(&list.narrow(program, |_| true)?)).filter(|words| !words.is_empty());
-        let chosen = chosen.unwrap_or_else(|| usable(list.defaults));
-        variables.push((
-            list.name,
-            if chosen.contains(&"ofi") { exclusion_that_leaves(list, &chosen) } else { chosen.join(",") },
-        ));
+    for framework in FRAMEWORKS.iter().filter(|_| mpi != Mpi::Mpich) {
+        variables.push((framework.list.name, framework.choose(program, uses_stand_in)?));
     }
     Ok(variables)
 }
 
-fn exclusion_that_leaves(btls: &TransportList, chosen: &[&str]) -> String {
-    let names = btls.defaults.iter().map(|&word| (word, word)).chain(btls.synonyms.iter().copied());
-    let unwanted = names.filter(|(_, meant)| !chosen.contains(meant)).map(|(name, _)| name);
-    format!("^{}", Vec::from_iter(OTHER_BTLS.into_iter().chain(unwanted)).join(","))
+impl Framework {
+    fn choose(&self, program: &Program, uses_stand_in: bool) -> Result<String> {
+        let usable = |words: &[&'static str]| {
+            Vec::from_iter(words.iter().copied().filter(|&word| uses_stand_in || word != self.needs_stand_in))
+        };
+        let chosen = Some(usable(&self.list.narrow(program, |_| true)?)).filter(|words| !words.is_empty());
+        let chosen = chosen.unwrap_or_else(|| usable(self.list.defaults));
+        if !chosen.contains(&self.needs_stand_in) {
+            return Ok(chosen.join(","));
+        }
+        // An Open MPI without libfabric fails if it is told to use that. So it is only told what not to use.
+        let names = self.list.defaults.iter().map(|&word| (word, word)).chain(self.list.synonyms.iter().copied());
+        let unwanted = names.filter(|(_, meant)| !chosen.contains(meant)).map(|(name, _)| name);
+        Ok(format!("^{}", Vec::from_iter(self.unusable.iter().copied().chain(unwanted)).join(",")))
+    }
 }

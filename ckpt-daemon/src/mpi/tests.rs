@@ -78,7 +78,7 @@ fn with_gpus_libraries_copy_device_memory_and_do_not_share_it() {
 #[test]
 fn open_mpi_is_sent_to_libfabric_only_with_the_stand_in() {
     for (name, with, without) in [
-        ("OMPI_MCA_pml", "cm,ob1", "ob1"),
+        ("OMPI_MCA_pml", "^ucx,yalla", "ob1"),
         ("OMPI_MCA_btl", "^openib,uct,usnic,ugni,portals4,scif,smcuda", "self,vader,tcp"),
     ] {
         assert_eq!(on_network(Program::default(), true, name), with);

@@ -74,7 +74,7 @@ fn an_open_mpi_without_libfabric_runs_over_tcp() {
     cluster
         .run(&format!("sh -c 'mkdir components && ln -s {components}/*.so components && rm components/*ofi*'"))
         .assert_success();
-    let path = "-genv OMPI_MCA_mca_base_component_path $PWD/components";
+    let path = format!("-genv OMPI_MCA_mca_base_component_path {}", cluster.path("components").display());
     let outcome = cluster.run(&format!("ckpt run {STAND_IN} {path} {TWO_HOSTS} {app}"));
     assert!(!outcome.assert_checksum(&app.checksum(2)).stderr.contains("libfabric's"));
 }
