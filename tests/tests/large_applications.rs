@@ -93,7 +93,7 @@ fn mpi_library_moves(mpi: Mpi, options: &str, library: &str) {
     loaded.assert_stdout(library);
     moved(&cluster, &format!("{options} {FOUR_RANKS} {app}"), 2).assert_checksum(&app.checksum(4));
 
-    // The same follows over the stand-in libfabric. MVAPICH hangs in `matching` without the stand-in too.
+    // The same follows over the stand-in libfabric. MVAPICH hangs in `matching` under its own launcher too.
     let programs = [("families", ""), ("matching", "10 threads")];
     for (name, arguments) in programs.into_iter().filter(|(name, _)| (mpi, *name) != (Mpi::Mvapich, "matching")) {
         let cluster = Cluster::new(2);
