@@ -53,3 +53,19 @@ macro_rules! require {
         })+
     };
 }
+
+/// Makes a module of tests from each function that takes an [`Mpi`]: `function: test_name = Mpich5, ...;`.
+#[macro_export]
+macro_rules! for_each_library {
+    ($($test:ident: $($library:ident = $mpi:ident),+;)+) => {$(
+        mod $test {
+            $(
+                #[test]
+                fn $library() {
+                    $crate::require!($crate::Mpi::$mpi);
+                    super::$test($crate::Mpi::$mpi);
+                }
+            )+
+        }
+    )+};
+}

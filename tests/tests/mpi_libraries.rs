@@ -1,6 +1,6 @@
 //! Tests each MPI library under `ckpt`: how it is detected, how it moves, and what it gets from its process manager.
 
-use ckpt_tests::{Cluster, HostOptions, Mpi, Outcome, Steps, program, require, tools};
+use ckpt_tests::{Cluster, HostOptions, Mpi, Outcome, Steps, for_each_library, program, require, tools};
 
 const FOUR_RANKS: &str = "ckpt run -hosts node1:2,node2:2 -n 4";
 
@@ -93,21 +93,6 @@ fn is_served_by_its_process_manager(mpi: Mpi) {
     let twice_on_one_host = cluster.run(&format!("ckpt run --no-ckpoint -hosts node1,node2,node1 -n 3 {manager}"));
     assert_eq!(twice_on_one_host.assert_success().stdout.matches("sum 3").count(), 3);
     cluster.assert_nothing_left();
-}
-
-macro_rules! for_each_library {
-    ($($test:ident: $($library:ident = $mpi:ident),+;)+) => {$(
-        mod $test {
-            use super::*;
-            $(
-                #[test]
-                fn $library() {
-                    require!(Mpi::$mpi);
-                    $test(Mpi::$mpi);
-                }
-            )+
-        }
-    )+};
 }
 
 for_each_library! {

@@ -233,11 +233,7 @@ impl Endpoints {
             }
             Report::Joined { opened, failures } => {
                 if !failures.is_empty() {
-                    tracing::warn!(
-                        "ranks fall back on libfabric's {} provider ({})",
-                        opened.provider,
-                        failures.join("; ")
-                    );
+                    tracing::warn!("{}", fallback_notice(&opened.provider, &failures));
                 }
                 (self.on_opened)(&opened);
             }
@@ -267,4 +263,9 @@ impl Endpoints {
         state.waiting.retain(|other| !Arc::ptr_eq(other, connection));
         state.members.retain(|_, member| !Arc::ptr_eq(&member.connection, connection));
     }
+}
+
+/// `failures` are those of the providers that were tried before `provider`.
+pub fn fallback_notice(provider: &str, failures: &[String]) -> String {
+    format!("ranks fall back on libfabric's {provider} provider ({})", failures.join("; "))
 }

@@ -1,6 +1,6 @@
 //! Gives all drained endpoints of the job new real ones, of the first provider that works for every one of them.
 
-use super::endpoints::Endpoints;
+use super::endpoints::{Endpoints, fallback_notice};
 use crate::coordinator::{Coordinator, all_gather};
 use anyhow::{Result, bail};
 use ckpt_abi::fabric::{Answer, DIRECTORY, EndpointId, Name, OpenOptions, Opened, Request};
@@ -29,10 +29,7 @@ pub fn reopen(
             Ok(opened) => {
                 opened.iter().for_each(&endpoints.on_opened);
                 if !failures.is_empty() {
-                    coordinator.notify(format!(
-                        "ranks fall back on libfabric's {provider} provider ({})",
-                        failures.join("; ")
-                    ));
+                    coordinator.notify(fallback_notice(provider, &failures));
                 }
                 options.providers = candidates[index..].to_vec();
                 return Ok(());

@@ -1,7 +1,7 @@
 //! Each MPI library over the stand-in.
 
 use crate::{STAND_IN, restart_elsewhere, start_four_ranks};
-use ckpt_tests::{Cluster, Mpi, program, require, tools};
+use ckpt_tests::{Cluster, Mpi, for_each_library, program, require, tools};
 
 /// Takes a checkpoint at each step up to `last_step`, and restarts from the last on other hosts.
 fn gives_the_native_checksum_when_moved(mpi: Mpi, app: &str, last_step: u64) {
@@ -90,21 +90,6 @@ fn a_send_that_is_open_in_mpi_finalize_arrives_over_ucx() {
     cluster.crash(job);
     cluster.release();
     cluster.run("restart").assert_success().assert_stdout("last byte 42");
-}
-
-macro_rules! for_each_library {
-    ($($test:ident: $($library:ident = $mpi:ident),+;)+) => {$(
-        mod $test {
-            use super::*;
-            $(
-                #[test]
-                fn $library() {
-                    require!(Mpi::$mpi);
-                    $test(Mpi::$mpi);
-                }
-            )+
-        }
-    )+};
 }
 
 for_each_library! {
