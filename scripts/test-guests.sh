@@ -11,10 +11,13 @@ source scripts/common.sh
 umask 022
 
 holdings=(come_back::)
+tracking=()
 cluster_tests=()
 left_out=()
 if [[ ${1:-} == --core ]]; then
     holdings=(come_back::system_v_semaphores)
+    tracking=(no_write_is_missed)
+    export CKPT_TRACKING_SEEDS=1
     cluster_tests=(a_job_on_nfs_4_outlives a_job_on_soft_roce)
     left_out=(--skip long::)
     export CKPT_GUEST_SECONDS=1200
@@ -28,7 +31,7 @@ install_compilers
 build_for_tests
 export CKPT_BIN=$release/ckpt CKPT_TEST_DEADLINE=600 RUST_TEST_THREADS=1
 
-cargo test --workspace --locked --quiet --no-run --test guest_only --test holdings --test guest_cluster
+cargo test --workspace --locked --quiet --no-run --test guest_only --test holdings --test write_tracking --test guest_cluster
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 
@@ -38,6 +41,7 @@ test_kernel() {
     export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=${runner[*]}
     cargo test --workspace --locked --test guest_only -- "${left_out[@]}"
     cargo test --workspace --locked --test holdings -- "${holdings[@]}"
+    cargo test --workspace --locked --test write_tracking -- "${tracking[@]}"
 }
 
 # Each guest uses one processor, so they run side by side.

@@ -35,7 +35,7 @@ mod verify;
 mod writer;
 
 pub use backend::disk::sync_folder;
-pub use chunk::is_zero;
+pub use chunk::{ChunkName, is_zero};
 pub use error::{Error, Result};
 pub use index::Extent;
 pub use lease::{Holder, LEASE_LIFETIME, Lease};

@@ -2,7 +2,7 @@
 
 use crate::{
     Attempt, CHUNK_BYTES, Error, Extent, ImageId, NodeImage, Result, Store,
-    chunk::{self, Digest},
+    chunk::{self, ChunkName, Digest},
     index::{Chunk, Index},
     lock,
     pack::{Pack, PackWriter},
@@ -29,6 +29,8 @@ pub struct ImageWriter {
     base: Index,
     /// The base's chunks that can be used again.
     reusable: HashMap<Digest, ImageId>,
+    /// The chunks that other nodes have undertaken to write in this attempt.
+    left_to_others: Mutex<HashMap<Digest, ImageId>>,
     /// The chunks that some thread has undertaken to write.
     claimed: Mutex<HashSet<Digest>>,
     index: Mutex<Index>,
@@ -62,6 +64,7 @@ impl Store {
             id,
             reusable: self.reusable_chunks(&base, may_use),
             base,
+            left_to_others: Mutex::default(),
             claimed: Mutex::default(),
             index: Mutex::default(),
             pack: Mutex::new(pack),
@@ -103,16 +106,61 @@ impl ImageWriter {
         if offset.checked_add(data.len() as u64).is_none() {
             return Err(Error::Refused(format!("the stream {stream:?} would end beyond the largest offset")));
         }
-        let mut extents = Vec::new();
+        if data.is_empty() {
+            lock(&self.index).streams.entry(stream.into()).or_default();
+        }
         while !data.is_empty() {
             let (piece, rest) = data.split_at(data.len().min(CHUNK_BYTES - offset as usize % CHUNK_BYTES));
-            let chunk = if chunk::is_zero(piece) { None } else { Some(self.store_chunk(piece)?) };
-            extents.push(Extent { offset, length: piece.len() as u32, chunk, position: 0 });
+            self.put_chunk(stream, offset, piece)?;
             offset += piece.len() as u64;
             data = rest;
         }
-        lock(&self.index).streams.entry(stream.into()).or_default().append(&mut extents);
         Ok(())
+    }
+
+    /// Does as [`Self::put`] for `data` that crosses no multiple of the chunk size, and returns its name.
+    pub fn put_chunk(&self, stream: &str, offset: u64, data: &[u8]) -> Result<ChunkName> {
+        self.check()?;
+        if data.is_empty() || offset as usize % CHUNK_BYTES + data.len() > CHUNK_BYTES {
+            return Err(Error::Refused(format!("{} bytes at {offset} of {stream:?} are not one chunk", data.len())));
+        }
+        let name = ChunkName::of(data);
+        let chunk = name.digest.map(|digest| self.store_chunk(digest, data)).transpose()?;
+        self.add_extent(stream, Extent { offset, length: name.length, chunk, position: 0 });
+        Ok(name)
+    }
+
+    /// Whether the chunk need not be written: it is all zeros, the base has it, or it is left to another node.
+    pub fn has(&self, name: ChunkName) -> bool {
+        name.digest.is_none_or(|digest| self.stored_elsewhere(digest).is_some())
+    }
+
+    /// Puts a chunk by its name alone, and returns whether [it could](Self::has).
+    #[must_use]
+    pub fn put_by_name(&self, stream: &str, offset: u64, name: ChunkName) -> bool {
+        let chunk = name.digest.and_then(|digest| self.stored_elsewhere(digest));
+        let is_stored = chunk.is_some() || name.digest.is_none();
+        if is_stored {
+            self.add_extent(stream, Extent { offset, length: name.length, chunk, position: 0 });
+        }
+        is_stored
+    }
+
+    /// Relies on `node` to write the chunk in this attempt. The image is whole only once that node's is finished too.
+    pub fn leave_to(&self, node: u32, name: ChunkName) {
+        if let Some(digest) = name.digest.filter(|_| node != self.id.node) {
+            lock(&self.left_to_others).insert(digest, ImageId { node, ..self.id });
+        }
+    }
+
+    fn stored_elsewhere(&self, digest: Digest) -> Option<Chunk> {
+        let in_base = self.reusable.get(&digest).copied();
+        let pack = in_base.or_else(|| lock(&self.left_to_others).get(&digest).copied())?;
+        Some(Chunk { pack, digest })
+    }
+
+    fn add_extent(&self, stream: &str, extent: Extent) {
+        lock(&self.index).streams.entry(stream.into()).or_default().push(extent);
     }
 
     /// The attempt and the node that the image belongs to.
@@ -171,10 +219,9 @@ impl ImageWriter {
         })
     }
 
-    fn store_chunk(&self, data: &[u8]) -> Result<Chunk> {
-        let digest = Digest::of_chunk(data);
-        if let Some(&pack) = self.reusable.get(&digest) {
-            return Ok(Chunk { pack, digest });
+    fn store_chunk(&self, digest: Digest, data: &[u8]) -> Result<Chunk> {
+        if let Some(chunk) = self.stored_elsewhere(digest) {
+            return Ok(chunk);
         }
         let is_new = lock(&self.claimed).insert(digest);
         if is_new {

@@ -19,10 +19,8 @@ fn checkpoint_and_restart_without(features: &str) -> Outcome {
 }
 
 #[test]
-fn without_pagemap_scan_criu_lists_all_pages() {
-    checkpoint_and_restart_without("pagemap-scan")
-        .assert_stderr("doing without the kernel's pagemap-scan")
-        .assert_stderr("copied 0 bytes of large areas");
+fn without_pagemap_scan_pages_are_listed_by_their_entries() {
+    checkpoint_and_restart_without("pagemap-scan").assert_stderr("doing without the kernel's pagemap-scan");
 }
 
 #[test]

@@ -88,6 +88,9 @@ pub struct CheckpointOptions {
     /// Fail a step that makes no progress for this long; by default 120s
     #[arg(long, value_name = "TIME", value_parser = values::duration)]
     pub ckpoint_timeout: Option<Duration>,
+    /// Track writes to memory, so that a checkpoint copies only what has changed [default: yes]
+    #[arg(long, value_name = "yes|no", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub ckpoint_track: Option<bool>,
     /// Save the state of NVIDIA GPUs, and keep libraries from sharing their memory; not yet run on a real GPU
     #[arg(long, switch = true)]
     pub ckpoint_gpu: Option<bool>,

@@ -161,6 +161,7 @@ fn settings(LaunchOptions { hosts, checkpoints, recovery }: &LaunchOptions) -> R
         local: checkpoints.ckpoint_local.as_deref().map(absolute).transpose()?,
         save: Some(save).filter(|paths| !paths.is_empty()),
         file_limit: checkpoints.ckpoint_file_limit,
+        track: checkpoints.ckpoint_track,
         gpu: checkpoints.ckpoint_gpu,
         network: checkpoints.ckpoint_network,
         mtbf: recovery.ckpoint_mtbf,

@@ -89,7 +89,7 @@ fn every_spelling_of_an_option_means_the_same() {
 #[test]
 fn every_setting_has_a_flag_and_a_variable() {
     let ours = "interval=auto keep=3 criu=/c buffer=2G local=/l save=/s file-limit=1kB mtbf=1d on-term=1 \
-                heartbeat=0.5 timeout=9 gpu=no network=tcp";
+                heartbeat=0.5 timeout=9 track=no gpu=no network=tcp";
     let mut flags = String::new();
     let mut variables = String::new();
     for (name, value) in ours.split(' ').filter_map(|pair| pair.split_once('=')) {
@@ -108,6 +108,7 @@ fn every_setting_has_a_flag_and_a_variable() {
         local: Some("/l".into()),
         save: Some(vec!["/s".into()]),
         file_limit: Some(1000),
+        track: Some(false),
         gpu: Some(false),
         network: Some(ckpt_lib::fabric::NetworkChoice::Tcp),
         mtbf: Some(Duration::from_secs(86400)),

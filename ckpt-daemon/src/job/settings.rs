@@ -13,6 +13,8 @@ pub struct Settings {
     pub criu: Option<OsString>,
     /// `--ckpoint-buffer`: the most memory that one node fills with copies in a round.
     pub buffer_bytes: Option<u64>,
+    /// `--ckpoint-track`: whether writes to memory are tracked.
+    pub track: Option<bool>,
     /// `--ckpoint-local`: the folder on each host's own disk that images go to first.
     pub local: Option<OsString>,
     /// `--ckpoint-save`: the absolute paths that a restart rolls back as a whole.
@@ -69,6 +71,7 @@ impl Settings {
             keep: self.keep.or(recorded.keep),
             criu: self.criu.or(recorded.criu),
             buffer_bytes: self.buffer_bytes.or(recorded.buffer_bytes),
+            track: self.track.or(recorded.track),
             local: self.local.or(recorded.local),
             save: self.save.or(recorded.save),
             file_limit: self.file_limit.or(recorded.file_limit),
@@ -103,6 +106,10 @@ impl Settings {
     /// Whether SIGTERM means "checkpoint and stop".
     pub fn stops_on_sigterm(&self) -> bool {
         self.on_term == Some(true)
+    }
+
+    pub fn tracks_writes(&self) -> bool {
+        self.track != Some(false)
     }
 
     pub fn saves_gpus(&self) -> bool {

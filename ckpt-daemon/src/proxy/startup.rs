@@ -95,7 +95,9 @@ impl Proxy {
         let file_policy = self.file_policy(&store);
         let gpu = self.gpu_config();
         let fabric = self.fabric_config(plan);
-        let config = ResourceConfig { store, file_policy, rollback_planner: plan_rollback, network, gpu, fabric };
+        let tracks_writes = self.set_up.settings.tracks_writes();
+        let config =
+            ResourceConfig { store, file_policy, rollback_planner: plan_rollback, network, gpu, fabric, tracks_writes };
         let node = EmptyNode::new(criu, config, self.set_up.settings.stall_timeout())?;
         self.state = match saved {
             Some(saved) => ProxyState::ReadyToCheck(node, saved),

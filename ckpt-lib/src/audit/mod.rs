@@ -133,3 +133,8 @@ fn in_process<'a>(pid: i32, open_fds: impl IntoIterator<Item = &'a OpenFd> + Clo
     found.extend(threads::check(pid)?.map(|kind: Kind| Obstacle { pid, kind, object: None }));
     Ok(found)
 }
+
+/// Whether `mapping` belongs to a device, or to something else of the kernel's that may write to memory by itself.
+pub(crate) fn is_special(pid: i32, mapping: &crate::process::Mapping) -> bool {
+    mappings::check(pid, mapping).is_some()
+}

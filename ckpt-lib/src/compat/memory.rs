@@ -2,7 +2,7 @@
 
 use super::peers::Peers;
 use crate::freeze::Frozen;
-use crate::memory::{Buffer, save::MemoryCopy};
+use crate::memory::{Buffer, save::MemoryCopy, tracking::WriteTracker};
 use crate::parallel::run_beside;
 use crate::resource::{MemoryBudget, SaveContext};
 use anyhow::Result;
@@ -42,7 +42,7 @@ pub struct Staged {
 
 impl Staged {
     pub fn store(self, image: &ImageWriter, peers: &dyn Peers) -> Result<Buffer> {
-        self.copy.store(image, peers)
+        self.copy.store(&mut WriteTracker::default(), image, peers)
     }
 }
 
@@ -57,7 +57,7 @@ pub fn capture(
 ) -> Result<Staged> {
     let context = SaveContext { job, image, criu_images: images, budget: &MemoryBudget::new(0), coordinator: peers };
     let mut copy = MemoryCopy::new(buffer);
-    copy.hide_from_criu(&context)?;
+    copy.hide_from_criu(&mut WriteTracker::default(), &context)?;
     run_beside(dump, |dump_failed| copy.copy_large_areas(&context, dump_failed))?;
     copy.copy_the_rest(&context)?;
     Ok(Staged { bytes: copy.total_bytes(), copy })

@@ -4,9 +4,8 @@
 //! lock that all copying threads would queue for. That doubles the pause. So after the first touch, which
 //! is the first checkpoint or a restart's fill, one thread touches each page again while the job runs.
 
-use super::families;
-use super::large::LargeAreas;
 use super::pages::PageRun;
+use super::{families, large};
 use crate::process::{self, PAGE_BYTES};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
@@ -19,13 +18,11 @@ const PAGES_PER_CALL: usize = 1024;
 /// Only speed depends on it, so failures are ignored: the job may unmap memory, or end.
 pub fn in_background(root: i32) {
     let _ = std::thread::Builder::new().name("activate".into()).spawn(move || {
-        let mut pids = process::tree(root);
         // A touch would give each member of a family its own copy of the page.
-        let in_families = families::members(&families::among(&pids));
-        pids.retain(|pid| !in_families.contains(pid));
-        let areas = LargeAreas::find(&pids).unwrap_or_default();
-        for run in &areas.used_pages {
-            touch(run);
+        for pid in families::others(&process::tree(root)) {
+            for range in large::list(pid).into_iter().flatten().flat_map(|area| area.pages.used) {
+                touch(&PageRun { pid, range, bulk: true });
+            }
         }
     });
 }

@@ -17,6 +17,12 @@ pub fn members(families: &[Family]) -> Vec<i32> {
     families.iter().flat_map(|family| &family.pids).copied().collect()
 }
 
+/// Those of `pids` that are in no family.
+pub fn others(pids: &[i32]) -> Vec<i32> {
+    let in_families = members(&among(pids));
+    pids.iter().copied().filter(|pid| !in_families.contains(pid)).collect()
+}
+
 /// Finds the families of two or more among `pids`, which has parents first.
 pub fn among(pids: &[i32]) -> Vec<Family> {
     let mut by_layout: BTreeMap<_, Family> = BTreeMap::new();

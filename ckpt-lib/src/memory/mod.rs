@@ -5,6 +5,7 @@
 //! the job runs on; the rest is stored during the pause. No raw page touches a disk or a tmpfs.
 //! At a restart CRIU gets only the few pages that it needs, and every core fills in the others.
 //! Pages that forked processes have in common take another way, which `shared` describes.
+//! Pages that `tracking` knows to be unchanged are not read at all.
 
 pub mod activate;
 mod available;
@@ -17,6 +18,7 @@ pub mod pages;
 pub(crate) mod restore;
 pub(crate) mod save;
 mod shared;
+pub(crate) mod tracking;
 
 #[allow(deprecated)]
 pub use crate::compat::memory::{Staged, capture, room};
@@ -32,6 +34,7 @@ use crate::sandbox::JOB_ROOT_PID;
 use anyhow::{Context, Result};
 use save::MemoryCopy;
 use std::sync::atomic::AtomicBool;
+use tracking::WriteTracker;
 
 /// The private memory of a node's processes.
 #[derive(Debug, Default)]
@@ -40,6 +43,7 @@ pub(crate) struct MemoryResource {
     idle_buffer: Buffer,
     /// This exists from `prepare` until the round ends.
     copy: Option<MemoryCopy>,
+    tracker: WriteTracker,
     /// Whether the proxy has read or written all of the job's pages.
     pages_were_touched: bool,
     /// Whether [`activate::in_background`] has been started, which is done only once.
@@ -47,6 +51,10 @@ pub(crate) struct MemoryResource {
 }
 
 impl MemoryResource {
+    pub fn new(tracks_writes: bool) -> Self {
+        Self { tracker: WriteTracker::new(tracks_writes), ..Self::default() }
+    }
+
     fn copy(&mut self) -> Result<&mut MemoryCopy> {
         self.copy.as_mut().context("the round was not prepared")
     }
@@ -54,8 +62,10 @@ impl MemoryResource {
 
 impl Resource for MemoryResource {
     fn prepare(&mut self, context: &PrepareContext) -> Result<()> {
-        // The job goes on growing until it is frozen.
-        let wanted = context.job_bytes + context.job_bytes / 32 + (2 << 20);
+        let unchanged_bytes = self.tracker.survey(JOB_ROOT_PID, |name| context.image.has(name), context.coordinator)?;
+        let changed_bytes = context.job_bytes.saturating_sub(unchanged_bytes);
+        // The job goes on growing and writing until it is frozen.
+        let wanted = changed_bytes + changed_bytes / 32 + unchanged_bytes / 128 + (2 << 20);
         let length = context.budget.take_up_to(wanted);
         let mut buffer = std::mem::take(&mut self.idle_buffer);
         buffer.resize(length as usize);
@@ -66,7 +76,8 @@ impl Resource for MemoryResource {
     }
 
     fn before_dump(&mut self, context: &SaveContext) -> Result<Vec<String>> {
-        self.copy()?.hide_from_criu(context)?;
+        let copy = self.copy.as_mut().context("the round was not prepared")?;
+        copy.hide_from_criu(&mut self.tracker, context)?;
         Ok(Vec::new())
     }
 
@@ -81,7 +92,7 @@ impl Resource for MemoryResource {
     fn store(&mut self, context: &mut StoreContext) -> Result<()> {
         let copy = self.copy.take().context("the round was not prepared")?;
         context.embedded.memory_bytes = copy.total_bytes();
-        self.idle_buffer = copy.store(context.image, context.coordinator)?;
+        self.idle_buffer = copy.store(&mut self.tracker, context.image, context.coordinator)?;
         self.pages_were_touched = true;
         Ok(())
     }

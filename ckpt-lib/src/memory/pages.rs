@@ -86,6 +86,12 @@ pub(crate) fn cut_into_chunks(range: &Range<u64>) -> impl Iterator<Item = Range<
     (start / CHUNK..end.div_ceil(CHUNK)).map(move |index| (index * CHUNK).max(start)..((index + 1) * CHUNK).min(end))
 }
 
+/// Whether one of `areas`, which are sorted and disjoint, holds all of `range`.
+pub(super) fn is_within(range: &Range<u64>, areas: &[Range<u64>]) -> bool {
+    let first_not_before = areas.get(areas.partition_point(|area| area.end <= range.start));
+    first_not_before.is_some_and(|area| area.start <= range.start && range.end <= area.end)
+}
+
 /// Cuts `range` into the parts that are inside and outside `areas`, which are sorted and disjoint.
 /// Each part comes with whether it is inside.
 pub fn split(range: Range<u64>, areas: &[Range<u64>]) -> Vec<(Range<u64>, bool)> {

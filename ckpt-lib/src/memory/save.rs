@@ -1,20 +1,22 @@
 //! Copying the frozen job's pages, on all cores, into the buffer or straight into the image.
 
 use super::buffer::Buffer;
-use super::large::LargeAreas;
+use super::large::HiddenAreas;
 use super::pages::{self, PageRun, cut_into_chunks};
+use super::tracking::{Watch, WriteTracker};
 use super::{families, shared};
 use crate::coordinator::Progress;
 use crate::resource::SaveContext;
 use crate::{criu, parallel, process::Memory, record};
 use anyhow::{Context, Result, ensure};
 use ckpt_format::memory::SharedPagesRecord;
-use ckpt_storage::{CHUNK_BYTES, ImageWriter};
+use ckpt_storage::{CHUNK_BYTES, ChunkName, ImageWriter};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 
-/// One round's copy of the job's memory. Each piece that has been copied is in the image, or lies in the buffer.
+/// One round's copy of the job's memory. Each piece is in the image, lies in the buffer, or is known by its name.
 ///
 /// Call `hide_from_criu` before CRIU's dump, `copy_large_areas` during it, `copy_the_rest` after it, and `store`
 /// once the job has thawed.
@@ -23,14 +25,32 @@ pub struct MemoryCopy {
     buffer: Buffer,
     /// The pieces that lie in the buffer, one after another.
     buffered: Vec<PageRun>,
+    /// The pieces that are as the base has them.
+    unchanged: Vec<(PageRun, ChunkName)>,
+    stored: StoredPieces,
     total_bytes: u64,
     /// The memory of each frozen process, by pid.
     sources: BTreeMap<i32, Memory>,
-    large_areas: LargeAreas,
+    hidden_areas: HiddenAreas,
+    /// The pages of those areas that have yet to be copied.
+    large_runs: Vec<PageRun>,
     families: Vec<families::Family>,
     shared: SharedPagesRecord,
     /// The folder that CRIU has dumped into.
     criu_images: PathBuf,
+}
+
+/// The pieces that have been put into the image, with their names. Many threads add to it at once.
+#[derive(Debug, Default)]
+struct StoredPieces(Mutex<Vec<(PageRun, ChunkName)>>);
+
+impl StoredPieces {
+    fn put(&self, piece: &PageRun, bytes: &[u8], image: &ImageWriter, progress: &dyn Progress) -> Result<()> {
+        let name = image.put_chunk(&piece.stream(), piece.range.start, bytes)?;
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).push((piece.clone(), name));
+        progress.advance(bytes.len() as u64);
+        Ok(())
+    }
 }
 
 impl MemoryCopy {
@@ -44,7 +64,7 @@ impl MemoryCopy {
     }
 
     /// Makes CRIU's next dump discard the pages that it reads, and skip the large areas altogether.
-    pub fn hide_from_criu(&mut self, context: &SaveContext) -> Result<()> {
+    pub fn hide_from_criu(&mut self, tracker: &mut WriteTracker, context: &SaveContext) -> Result<()> {
         let pids = context.job.pids();
         for &pid in &pids {
             self.sources.insert(pid, Memory::open(pid)?);
@@ -52,24 +72,34 @@ impl MemoryCopy {
         criu::images::discard_pages(context.criu_images, pids.len())?;
         self.criu_images = context.criu_images.to_owned();
         self.families = families::among(&pids);
-        self.large_areas = LargeAreas::find(&pids)?;
-        self.large_areas.hide_from_criu()
+        for (piece, contents) in tracker.list_and_watch(context.job, Watch::Quiet)? {
+            match contents.filter(|&name| context.image.has(name)) {
+                Some(name) => self.unchanged.push((piece, name)),
+                None => self.large_runs.push(piece),
+            }
+        }
+        self.total_bytes = self.unchanged.iter().map(|(piece, _)| piece.length() as u64).sum();
+        tracing::debug!("{} bytes of memory are unchanged", self.total_bytes);
+        // Watching may have joined adjacent areas, so their bounds are read only now.
+        self.hidden_areas = HiddenAreas::hide(&pids)?;
+        Ok(())
     }
 
     /// Copies the large areas, but for those of families, which wait until all their pages are known.
     pub fn copy_large_areas(&mut self, context: &SaveContext, dump_failed: &AtomicBool) -> Result<()> {
         let in_families = families::members(&self.families);
-        let runs: Vec<_> = self.large_areas.used_pages.extract_if(.., |run| !in_families.contains(&run.pid)).collect();
+        let runs: Vec<_> = self.large_runs.extract_if(.., |run| !in_families.contains(&run.pid)).collect();
         self.copy(&runs, context, dump_failed)?;
-        tracing::debug!("copied {} bytes of large areas while CRIU dumped", self.total_bytes);
+        let copied_bytes: usize = runs.iter().map(PageRun::length).sum();
+        tracing::debug!("copied {copied_bytes} bytes of large areas while CRIU dumped");
         Ok(())
     }
 
     /// Copies the pages that CRIU's page maps list.
     pub fn copy_the_rest(&mut self, context: &SaveContext) -> Result<()> {
         let mut runs = pages::extract_from_pagemaps(context.criu_images, &context.job.pids())?;
-        runs.retain(|run| !(run.bulk && self.large_areas.contain(run)));
-        runs.append(&mut self.large_areas.used_pages);
+        runs.retain(|run| !(run.bulk && self.hidden_areas.contain(run)));
+        runs.append(&mut self.large_runs);
         let runs = self.without_repeats(runs, context)?;
         self.copy(&runs, context, &AtomicBool::new(false))?;
         self.sources.clear();
@@ -93,12 +123,19 @@ impl MemoryCopy {
         Ok(kept)
     }
 
-    /// Writes the buffered pieces to the image. Returns the buffer, for the next round.
-    pub fn store(mut self, image: &ImageWriter, progress: &dyn Progress) -> Result<Buffer> {
+    /// Writes the pieces to the image, and tells `tracker` what they held. Returns the buffer, for the next round.
+    pub fn store(mut self, tracker: &mut WriteTracker, image: &ImageWriter, progress: &dyn Progress) -> Result<Buffer> {
+        for (piece, name) in &self.unchanged {
+            ensure!(image.put_by_name(&piece.stream(), piece.range.start, *name), "the base has lost a chunk");
+            progress.advance(piece.length() as u64);
+        }
         parallel::for_each(slots(&self.buffered, self.buffer.bytes()), |(piece, slot), _| {
             progress.ensure_not_called_off()?;
-            put(piece, slot, image, progress)
+            self.stored.put(piece, slot, image, progress)
         })?;
+        // A buffer that was taken back has read as zeros, which are not what the pieces held.
+        progress.ensure_not_called_off()?;
+        tracker.note_contents(&self.stored.0.into_inner().unwrap_or_else(PoisonError::into_inner));
         self.buffer.give_back();
         shared::describe_to_criu(&self.shared, &self.families, &self.criu_images)?;
         record::write_optional(image, self.shared)?;
@@ -125,7 +162,7 @@ impl MemoryCopy {
             scratch.resize(CHUNK_BYTES, 0);
             let bytes = &mut scratch[..piece.length()];
             read(piece, bytes)?;
-            put(piece, bytes, image, coordinator)
+            self.stored.put(piece, bytes, image, coordinator)
         })?;
         parallel::for_each(slots(&fitting, free_space), |(piece, slot), _| {
             read(piece, slot)?;
@@ -148,12 +185,6 @@ fn partition_by_fit(runs: &[PageRun], mut free_bytes: usize) -> (Vec<PageRun>, V
         }
         fits
     })
-}
-
-fn put(piece: &PageRun, bytes: &[u8], image: &ImageWriter, progress: &dyn Progress) -> Result<()> {
-    image.put(&piece.stream(), piece.range.start, bytes)?;
-    progress.advance(bytes.len() as u64);
-    Ok(())
 }
 
 /// Pairs each piece with its place in `space`.

@@ -28,6 +28,8 @@ pub struct ResourceConfig {
     pub network: Network,
     pub gpu: GpuConfig,
     pub fabric: FabricConfig,
+    /// Whether memory that the job has not written is left out of a checkpoint's copy.
+    pub tracks_writes: bool,
 }
 
 /// Every resource of one node.
@@ -37,6 +39,8 @@ impl Resources {
     pub fn new(config: ResourceConfig) -> Result<Self> {
         let uses_stand_in = config.fabric.plan.uses_stand_in();
         let fabric = uses_stand_in.then(|| FabricResource::new(config.fabric, &config.network)).transpose()?;
+        // A GPU's driver pins memory without counting it.
+        let tracks_writes = config.tracks_writes && !config.gpu.is_enabled;
         let mut list: Vec<Box<dyn Resource>> = vec![
             // This comes first, so that the others find no device open or mapped.
             Box::new(GpuResource::new(config.gpu)),
@@ -57,7 +61,7 @@ impl Resources {
             Box::new(UnixDatagramsResource::default()),
             Box::new(config.network),
             // This sees the mappings as those above leave them for CRIU.
-            Box::new(MemoryResource::default()),
+            Box::new(MemoryResource::new(tracks_writes)),
             // At a restart, threads and mappings must have their placement before memory is filled in.
             Box::new(ThreadsResource::default()),
             // At a restart, these mappings must exist before they are given a memory policy.

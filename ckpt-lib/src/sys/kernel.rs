@@ -3,7 +3,7 @@
 //! Version numbers are never read, because distributions backport features. A test does without a feature by naming
 //! it in the variable `CKPT_DISABLE_KERNEL_FEATURES`, which takes a list with commas.
 
-use super::{mmap, pagemap};
+use super::{mmap, pagemap, userfaultfd};
 use anyhow::{Result, bail};
 use nix::errno::Errno;
 use std::{fs, path::Path, sync::OnceLock};
@@ -14,8 +14,15 @@ const DISABLE_VARIABLE: &str = "CKPT_DISABLE_KERNEL_FEATURES";
 static REQUIRED: [&Feature; 2] = [&CHECKPOINT_RESTORE, &TIME_NAMESPACES];
 
 /// Each of these has a fallback, with a cost that the user may notice.
-pub static WITH_FALLBACK: [&Feature; 6] =
-    [&PIDFD_GETFD, &PTRACE_RSEQ, &SYSCALL_NUMBER_MARKS, &IPC_NEXT_ID, &PAGEMAP_SCAN, &CROSS_MEMORY_ATTACH];
+pub static WITH_FALLBACK: [&Feature; 7] = [
+    &PIDFD_GETFD,
+    &PTRACE_RSEQ,
+    &SYSCALL_NUMBER_MARKS,
+    &IPC_NEXT_ID,
+    &PAGEMAP_SCAN,
+    &WRITE_TRACKING,
+    &CROSS_MEMORY_ATTACH,
+];
 
 static CHECKPOINT_RESTORE: Feature =
     Feature::new("checkpoint-restore", "CONFIG_CHECKPOINT_RESTORE and its capability came with Linux 5.9", || {
@@ -55,14 +62,30 @@ pub static IPC_NEXT_ID: Feature =
 
 /// `PAGEMAP_SCAN` lists the used pages of an area (Linux 6.7).
 pub static PAGEMAP_SCAN: Feature =
-    Feature::new("pagemap-scan", "CRIU lists the pages of large areas too, which makes pauses longer", || {
-        pagemap::accepts_scan(0)
-    });
+    Feature::new("pagemap-scan", "pages are listed one by one, which makes pauses longer", || pagemap::accepts_scan(0));
 
 /// `PAGEMAP_SCAN` tells guard regions from swapped pages (Linux 6.15).
 pub static PAGEMAP_SCAN_GUARD: Feature =
     Feature::new("pagemap-scan-guard", "the scan does not ask about guard regions", || {
         pagemap::accepts_scan(pagemap::GUARD)
+    });
+
+/// A userfaultfd can protect pages with no handler, and `PAGEMAP_SCAN` tells which have been written (Linux 6.7).
+pub(crate) static ASYNC_WRITE_PROTECT: Feature =
+    Feature::new("async-write-protect", "writes are tracked by soft-dirty bits, if at all", || {
+        PAGEMAP_SCAN.is_available() && userfaultfd::can_be_made()
+    });
+
+/// The kernel keeps soft-dirty bits. It loses that of a page which it merges with an equal one, so that must be off.
+static SOFT_DIRTY: Feature = Feature::new("soft-dirty", "writes are tracked by a userfaultfd, if at all", || {
+    let merges_pages = fs::read_to_string("/sys/kernel/mm/ksm/run").is_ok_and(|state| state.trim() == "1");
+    !merges_pages && pagemap::sets_soft_dirty_bits()
+});
+
+/// One of the two above can be used.
+pub(crate) static WRITE_TRACKING: Feature =
+    Feature::new("write-tracking", "every checkpoint copies all memory", || {
+        ASYNC_WRITE_PROTECT.is_available() || SOFT_DIRTY.is_available()
     });
 
 /// Ranks can read each other's memory with no permission from Yama, which not every MPI library asks for.

@@ -21,3 +21,4 @@ pub mod spawn;
 pub mod terminal;
 pub mod thread;
 pub mod timer;
+pub mod userfaultfd;

@@ -21,6 +21,9 @@ pub struct Settings {
     pub save: Option<Vec<OsString>>,
     /// `--ckpoint-file-limit`, in bytes.
     pub file_limit: Option<u64>,
+    /// `--ckpoint-track`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub track: Option<bool>,
     /// `--ckpoint-gpu`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gpu: Option<bool>,
