@@ -35,7 +35,7 @@ mod verify;
 mod writer;
 
 pub use backend::disk::sync_folder;
-pub use chunk::{ChunkName, is_zero};
+pub use chunk::{ChunkName, HashedChunk, is_zero};
 pub use error::{Error, Result};
 pub use index::Extent;
 pub use lease::{Holder, LEASE_LIFETIME, Lease};
@@ -47,7 +47,7 @@ pub use store::Store;
 pub use tier::{Channel, Level, LocalTier, Progress};
 pub use undo::{EpochStore, Log, LogWriter};
 pub use verify::{Damage, Verifier};
-pub use writer::ImageWriter;
+pub use writer::{ChunkClaims, ImageWriter};
 
 /// Chunks are cut at multiples of this in a stream's offsets. A changed block of 1 MiB that is not
 /// aligned costs five chunks; with larger ones it would cost twice its size.

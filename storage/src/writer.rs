@@ -2,7 +2,7 @@
 
 use crate::{
     Attempt, CHUNK_BYTES, Error, Extent, ImageId, NodeImage, Result, Store,
-    chunk::{self, ChunkName, Digest},
+    chunk::{self, ChunkName, Digest, HashedChunk},
     index::{Chunk, Index},
     lock,
     pack::{Pack, PackWriter},
@@ -18,6 +18,15 @@ use std::{
 /// however long the job has run.
 const MAX_OLDER_PACKS: usize = 64;
 
+/// This many chunks are up to 4 GiB, and their names under 1 MiB.
+const MAX_NAMES_PER_CLAIM: usize = 1 << 14;
+
+/// Decides which node writes a chunk that several have in one attempt.
+pub trait ChunkClaims: Send + Sync {
+    /// Returns, for each chunk, the first node that has claimed it.
+    fn claim(&self, names: &[ChunkName]) -> Vec<u32>;
+}
+
 /// Whether to take chunks from a pack, given how many of them the base uses.
 type PackFilter<'a> = &'a dyn Fn(ImageId, &Pack, usize) -> bool;
 
@@ -29,6 +38,7 @@ pub struct ImageWriter {
     base: Index,
     /// The base's chunks that can be used again.
     reusable: HashMap<Digest, ImageId>,
+    claims: Option<Box<dyn ChunkClaims>>,
     /// The chunks that other nodes have undertaken to write in this attempt.
     left_to_others: Mutex<HashMap<Digest, ImageId>>,
     /// The chunks that some thread has undertaken to write.
@@ -64,6 +74,7 @@ impl Store {
             id,
             reusable: self.reusable_chunks(&base, may_use),
             base,
+            claims: None,
             left_to_others: Mutex::default(),
             claimed: Mutex::default(),
             index: Mutex::default(),
@@ -111,23 +122,24 @@ impl ImageWriter {
         }
         while !data.is_empty() {
             let (piece, rest) = data.split_at(data.len().min(CHUNK_BYTES - offset as usize % CHUNK_BYTES));
-            self.put_chunk(stream, offset, piece)?;
+            self.put_chunk(stream, offset, HashedChunk::new(piece))?;
             offset += piece.len() as u64;
             data = rest;
         }
         Ok(())
     }
 
-    /// Does as [`Self::put`] for `data` that crosses no multiple of the chunk size, and returns its name.
-    pub fn put_chunk(&self, stream: &str, offset: u64, data: &[u8]) -> Result<ChunkName> {
+    /// Does as [`Self::put`] for bytes that cross no multiple of the chunk size.
+    pub fn put_chunk(&self, stream: &str, offset: u64, hashed: HashedChunk) -> Result<()> {
         self.check()?;
+        let data = hashed.bytes;
         if data.is_empty() || offset as usize % CHUNK_BYTES + data.len() > CHUNK_BYTES {
             return Err(Error::Refused(format!("{} bytes at {offset} of {stream:?} are not one chunk", data.len())));
         }
-        let name = ChunkName::of(data);
+        let name = hashed.name();
         let chunk = name.digest.map(|digest| self.store_chunk(digest, data)).transpose()?;
         self.add_extent(stream, Extent { offset, length: name.length, chunk, position: 0 });
-        Ok(name)
+        Ok(())
     }
 
     /// Whether the chunk need not be written: it is all zeros, the base has it, or it is left to another node.
@@ -146,10 +158,23 @@ impl ImageWriter {
         is_stored
     }
 
-    /// Relies on `node` to write the chunk in this attempt. The image is whole only once that node's is finished too.
-    pub fn leave_to(&self, node: u32, name: ChunkName) {
-        if let Some(digest) = name.digest.filter(|_| node != self.id.node) {
-            lock(&self.left_to_others).insert(digest, ImageId { node, ..self.id });
+    /// Lets [`Self::claim`] leave chunks to other nodes. The image is then whole only once theirs are finished too.
+    pub fn share_chunks(&mut self, claims: Box<dyn ChunkClaims>) {
+        self.claims = Some(claims);
+    }
+
+    pub fn shares_chunks(&self) -> bool {
+        self.claims.is_some()
+    }
+
+    /// Settles which node writes each of these chunks. The caller must then put them all.
+    pub fn claim(&self, mut names: Vec<ChunkName>) {
+        let Some(claims) = &self.claims else { return };
+        names.retain(|&name| !self.has(name));
+        for names in names.chunks(MAX_NAMES_PER_CLAIM) {
+            let of_others = names.iter().zip(claims.claim(names)).filter(|(_, node)| *node != self.id.node);
+            let packs = of_others.filter_map(|(name, node)| Some((name.digest?, ImageId { node, ..self.id })));
+            lock(&self.left_to_others).extend(packs);
         }
     }
 

@@ -13,6 +13,7 @@ use super::{
 use crate::folders::FolderMap;
 use ckpt_abi::message::{Down, NodeId, Up, World};
 use ckpt_lib::secret::Secret;
+use ckpt_storage::ChunkName;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use std::{net::SocketAddr, time::Duration};
@@ -58,6 +59,8 @@ pub enum ToProxy {
     NodeLost(NodeId),
     /// Every node's [`ToLauncher::Share`], in node order. A lost node's is left out.
     Shared(Vec<ByteBuf>),
+    /// Answers [`ToLauncher::Claim`] with the node that stores each chunk.
+    Claimed(Vec<NodeId>),
     /// A message for the job root. From `Pause` until `Resume` is answered, the launcher holds these back.
     Job(Down),
     /// Answers a heartbeat.
@@ -74,6 +77,8 @@ pub enum ToLauncher {
     Failed(Failure),
     /// This node's part of an all-gather within the step.
     Share(ByteBuf),
+    /// Offers to store these chunks in the round under way, unless another node already has. It is always answered.
+    Claim(Vec<ChunkName>),
     /// A warning for the user.
     Notice(String),
     /// A rank has opened a libfabric provider beneath the stand-in.

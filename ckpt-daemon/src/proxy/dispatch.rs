@@ -57,7 +57,7 @@ impl Proxy {
             Step::Drain(step) => step.answer(self.drain(step.marker, coordinator)?),
             Step::Dump(step) => step.answer(self.dump(coordinator)?),
             Step::Resume(step) => step.answer(self.resume(coordinator)?),
-            Step::Store(step) => step.answer(self.store()?),
+            Step::Store(step) => step.answer(self.store(coordinator)?),
             Step::DrainDisk(step) => step.answer(self.drain_disk(step, coordinator)),
         })
     }

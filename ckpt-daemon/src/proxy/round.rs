@@ -8,7 +8,7 @@ use super::uplink::StepCoordinator;
 use crate::protocol::step::{DrainDisk, Prepare, Stored};
 use anyhow::Context;
 use ckpt_abi::message::Rank;
-use ckpt_lib::coordinator::Progress;
+use ckpt_lib::coordinator::{AllGather, Progress};
 use ckpt_lib::node::{RunningNode, StoredImage, check_image};
 use ckpt_lib::{
     memory::{self, MemoryGuard},
@@ -22,7 +22,10 @@ impl Proxy {
         let job = self.state.running_job()?;
         job.end_round();
         let levels = self.levels.as_ref().ok_or(StepError::OutOfTurn)?;
-        let image = levels.writer(step.attempt, step.base.as_ref(), coordinator)?;
+        let mut image = levels.writer(step.attempt, step.base.as_ref(), coordinator)?;
+        if self.shares_chunks() {
+            image.share_chunks(Box::new(coordinator.clone()));
+        }
         // A job that stops gains nothing by a short pause, and may have little time.
         let copy_bytes = if step.stop { 0 } else { self.bytes_for_copies()? };
         let job = self.state.running_job()?;
@@ -79,7 +82,7 @@ impl Proxy {
     }
 
     /// Makes the dump durable.
-    pub fn store(&mut self) -> Result<Stored, StepError> {
+    pub fn store(&mut self, nodes: &dyn AllGather) -> Result<Stored, StepError> {
         let job = self.state.running_job()?;
         let levels = self.levels.as_ref().ok_or(StepError::OutOfTurn)?;
         let coordinator = job.unstored_dump.take().ok_or_else(|| anyhow::anyhow!("nothing was dumped"))?;
@@ -87,6 +90,10 @@ impl Proxy {
         job.memory_guard = None;
         let StoredImage { mut image, memory_bytes } = stored?;
         levels.secure(&mut image, &coordinator)?;
+        if self.shares_chunks() {
+            // The image needs other nodes' packs.
+            nodes.barrier()?;
+        }
         check_image(&levels.reader(&image)?, &coordinator).context("the checkpoint would not restart")?;
         Ok(Stored { image, memory_bytes })
     }
@@ -95,6 +102,11 @@ impl Proxy {
     pub fn drain_disk(&self, stage: DrainDisk, coordinator: &StepCoordinator) -> Result<(), String> {
         let Some(levels) = &self.levels else { return Ok(()) };
         levels.drain_disk(stage, coordinator).map_err(|error| format!("{error:#}"))
+    }
+
+    /// Whether one node stores a chunk that several have. An image on a host's own disk must be whole by itself.
+    fn shares_chunks(&self) -> bool {
+        self.set_up.world.nodes.len() > 1 && self.set_up.settings.local.is_none()
     }
 
     /// This node's share of the host's spare memory, within `--ckpoint-buffer`.

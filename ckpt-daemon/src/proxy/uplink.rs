@@ -14,6 +14,7 @@ use ckpt_lib::coordinator::{AllGather, CalledOff, Membership, Notices, Progress}
 use ckpt_lib::memory::Alarm;
 use ckpt_lib::secure::SecureStream;
 use ckpt_lib::this_process::wait_for_signal;
+use ckpt_storage::{ChunkClaims, ChunkName};
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use nix::sys::signal::Signal;
 use serde_bytes::ByteBuf;
@@ -41,6 +42,8 @@ pub struct Uplink {
     /// How many times the launcher has called a step off.
     call_offs: AtomicU64,
     lost_nodes: Mutex<Vec<NodeId>>,
+    /// The answers to claims of chunks. The lock is held from a claim until its answer.
+    chunk_owners: Mutex<Receiver<Vec<NodeId>>>,
 }
 
 /// The launcher's services for one step.
@@ -66,6 +69,7 @@ pub fn connect(
 ) -> Result<Arc<Uplink>> {
     let stream = reach_launcher(ticket)?;
     let proxy = ProxyId { session: ticket.session, node };
+    let (owners_sender, chunk_owners) = unbounded();
     let uplink = Arc::new(Uplink {
         proxy,
         address: stream.socket.local_addr()?.ip().to_canonical(),
@@ -77,13 +81,14 @@ pub fn connect(
         bytes: AtomicU64::default(),
         call_offs: AtomicU64::default(),
         lost_nodes: Mutex::default(),
+        chunk_owners: Mutex::new(chunk_owners),
     });
 
     let sender = Arc::clone(&uplink);
     thread::spawn(move || sender.send_heartbeats());
 
     let receiver = Arc::clone(&uplink);
-    thread::spawn(move || match receiver.receive(stream, &steps, &to_root) {
+    thread::spawn(move || match receiver.receive(stream, &steps, &to_root, &owners_sender) {
         LinkEnd::Dismissed => super::exit(),
         LinkEnd::Unreachable => {
             let waited = humantime::format_duration(receiver.timing.longest_reconnect());
@@ -132,6 +137,7 @@ impl Uplink {
         stream: SecureStream<TcpStream>,
         steps: &Sender<(Step, StepCoordinator)>,
         to_root: &Sender<ToRoot>,
+        chunk_owners: &Sender<Vec<NodeId>>,
     ) -> LinkEnd {
         let mut world = Default::default();
         let mut gathering: Option<Sender<_>> = None;
@@ -161,6 +167,9 @@ impl Uplink {
                 if let Some(step) = &gathering {
                     let _ = step.send(all);
                 }
+            }
+            ToProxy::Claimed(owners) => {
+                let _ = chunk_owners.send(owners);
             }
             ToProxy::Job(message) => {
                 let _ = to_root.send(ToRoot::Job(message));
@@ -207,6 +216,15 @@ impl AllGather for StepCoordinator {
         // The launcher keeps the deadline, and calls the step off when a node stalls.
         let all = self.gathered.recv().map_err(|_| CalledOff)?;
         Ok(all.into_iter().map(ByteBuf::into_vec).collect())
+    }
+}
+
+impl ChunkClaims for StepCoordinator {
+    fn claim(&self, names: &[ChunkName]) -> Vec<NodeId> {
+        let owners = self.uplink.chunk_owners.lock().expect("a panic ends the process");
+        self.uplink.send(&ToLauncher::Claim(names.to_vec()));
+        // The channel closes only as the proxy ends.
+        owners.recv().unwrap_or_default()
     }
 }
 

@@ -18,6 +18,7 @@ pub mod pages;
 pub(crate) mod restore;
 pub(crate) mod save;
 mod shared;
+pub(crate) mod staging;
 pub(crate) mod tracking;
 
 #[allow(deprecated)]
@@ -33,6 +34,7 @@ use crate::resource::{CheckContext, PrepareContext, Resource, RestoreContext, Sa
 use crate::sandbox::JOB_ROOT_PID;
 use anyhow::{Context, Result};
 use save::MemoryCopy;
+use staging::Staging;
 use std::sync::atomic::AtomicBool;
 use tracking::WriteTracker;
 
@@ -44,6 +46,8 @@ pub(crate) struct MemoryResource {
     /// This exists from `prepare` until the round ends.
     copy: Option<MemoryCopy>,
     tracker: WriteTracker,
+    /// This holds pages from `verify` until `finish_restore`.
+    staging: Staging,
     /// Whether the proxy has read or written all of the job's pages.
     pages_were_touched: bool,
     /// Whether [`activate::in_background`] has been started, which is done only once.
@@ -111,11 +115,11 @@ impl Resource for MemoryResource {
     }
 
     fn verify(&mut self, context: &CheckContext) -> Result<()> {
-        restore::verify_bulk(context.image, context.job, context.coordinator)
+        restore::verify_bulk(context.image, context.job, Some(&self.staging), context.coordinator)
     }
 
     fn finish_restore(&mut self, context: &RestoreContext) -> Result<()> {
-        restore::fill_bulk(context.image, context.job, context.coordinator)?;
+        restore::fill_bulk(context.image, context.job, &std::mem::take(&mut self.staging), context.coordinator)?;
         self.pages_were_touched = true;
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! Getting a saved node's memory back: the little that CRIU needs first, then the bulk on all cores.
 
+use super::staging::{Staging, block_id};
 use super::{pages, shared};
 use crate::coordinator::Progress;
 use crate::{freeze::Frozen, parallel, process, record, threads::Placement};
@@ -8,10 +9,8 @@ use ckpt_format::memory::SharedPagesRecord;
 use ckpt_storage::{CHUNK_BYTES, Extent, ImageReader};
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{fs::File, io, io::Write, path::Path};
-
-/// One page table maps this much memory.
-const PAGE_TABLE_SPAN: u64 = 2 << 20;
 
 /// Writes the page images that CRIU restores from into the folder `criu_images`.
 pub fn write_page_images(image: &ImageReader, job: &Frozen, criu_images: &Path) -> Result<()> {
@@ -39,13 +38,31 @@ pub fn check_streams(image: &ImageReader, job: &Frozen) -> Result<()> {
     Ok(())
 }
 
-/// Proves that [`fill_bulk`] will meet no damage.
-pub fn verify_bulk(image: &ImageReader, job: &Frozen, progress: &dyn Progress) -> Result<()> {
-    read_bulk(image, &job.pids(), progress, |_, _, _| Ok(()))
+/// Proves that [`fill_bulk`] will meet no damage. What has been read waits in `staging`, as far as memory allows.
+pub fn verify_bulk(
+    image: &ImageReader,
+    job: &Frozen,
+    staging: Option<&Staging>,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let has_room = AtomicBool::new(true);
+    for_each_page_table(image, &job.pids(), progress, |pid, extents, scratch| {
+        let staging = staging.filter(|_| has_room.load(Relaxed));
+        let used_bytes = stored(extents).map(Extent::length).sum();
+        let Some((staging, Ok(mut block))) = staging.map(|staging| (staging, staging.new_block(used_bytes))) else {
+            has_room.store(false, Relaxed);
+            return stored(extents).try_for_each(|extent| read_extent(image, extent, scratch).map(drop));
+        };
+        for extent in stored(extents) {
+            image.read(extent, block.bytes(&addresses(extent)))?;
+        }
+        staging.insert(block_id(pid, extents[0].offset()), block);
+        Ok(())
+    })
 }
 
 /// Writes the bulk into the restored, frozen `job`, whose threads have their placement.
-pub fn fill_bulk(image: &ImageReader, job: &Frozen, progress: &dyn Progress) -> Result<()> {
+pub fn fill_bulk(image: &ImageReader, job: &Frozen, staging: &Staging, progress: &dyn Progress) -> Result<()> {
     let shared: SharedPagesRecord = record::read_optional(image)?;
     for (pid, ranges) in shared::ranges_by_process(&shared, |run| &run.ancestors) {
         discard(job, pid, &ranges).with_context(|| format!("cannot clear the memory of {}", job.describe(pid)))?;
@@ -68,7 +85,13 @@ pub fn fill_bulk(image: &ImageReader, job: &Frozen, progress: &dyn Progress) -> 
     // The thread that writes a page first decides its NUMA node, and new threads inherit the placement.
     parallel::for_each(by_placement.iter(), |(placement, pids), _| {
         placement.adopt()?;
-        read_bulk(image, pids, progress, write)
+        for_each_page_table(image, pids, progress, |pid, extents, scratch| {
+            let mut staged = staging.take(block_id(pid, extents[0].offset()));
+            stored(extents).try_for_each(|extent| match &mut staged {
+                Some(block) => write(pid, extent.offset(), block.bytes(&addresses(extent))),
+                None => write(pid, extent.offset(), read_extent(image, extent, scratch)?),
+            })
+        })
     })
 }
 
@@ -106,12 +129,12 @@ impl FillTarget {
     }
 }
 
-/// Reads the bulk of `pids` on all cores, and gives `use_bytes` each extent with its pid and address.
-fn read_bulk(
+/// Gives `work`, on all cores, each group of extents of the bulk of `pids`, with its pid and a scratch buffer.
+fn for_each_page_table(
     image: &ImageReader,
     pids: &[i32],
     progress: &dyn Progress,
-    use_bytes: impl Fn(i32, u64, &[u8]) -> Result<()> + Sync,
+    work: impl Fn(i32, &[Extent], &mut Vec<u8>) -> Result<()> + Sync,
 ) -> Result<()> {
     let mut groups = Vec::new();
     for &pid in pids {
@@ -119,20 +142,28 @@ fn read_bulk(
     }
     parallel::for_each(groups.into_iter(), |(pid, extents), scratch| {
         progress.ensure_not_called_off()?;
-        // Fresh memory is zero already, and costs nothing until it is touched.
-        for extent in extents.iter().filter(|extent| !extent.is_zero()) {
-            use_bytes(pid, extent.offset(), read_extent(image, extent, scratch)?)?;
-            progress.advance(extent.length() as u64);
-        }
+        work(pid, extents, scratch)?;
+        progress.advance(stored(extents).map(|extent| extent.length() as u64).sum());
         Ok(())
     })
+}
+
+/// Fresh memory is zero already, and costs nothing until it is touched.
+fn stored(extents: &[Extent]) -> impl Iterator<Item = &Extent> {
+    extents.iter().filter(|extent| !extent.is_zero())
+}
+
+fn addresses(extent: &Extent) -> Range<u64> {
+    extent.offset()..extent.offset() + extent.length() as u64
 }
 
 /// Groups the bulk of a process by the page table that maps it, as threads that fill the same one wait for its lock.
 fn extents_by_page_table(image: &ImageReader, pid: i32) -> Result<impl Iterator<Item = &[Extent]>> {
     let stream = pages::stream_name(pid, true);
     let extents = if image.streams().contains(&stream.as_str()) { image.extents(&stream)? } else { &[] };
-    Ok(extents.chunk_by(|one, next| one.offset() / PAGE_TABLE_SPAN == next.offset() / PAGE_TABLE_SPAN))
+    let is_one_chunk = |extent: &Extent| pages::cut_into_chunks(&addresses(extent)).count() == 1;
+    ensure!(extents.iter().all(is_one_chunk), "the stream {stream:?} is not cut into chunks");
+    Ok(extents.chunk_by(move |one, next| block_id(pid, one.offset()) == block_id(pid, next.offset())))
 }
 
 pub(super) fn read_extent<'a>(image: &ImageReader, extent: &Extent, scratch: &'a mut Vec<u8>) -> Result<&'a [u8]> {

@@ -10,7 +10,7 @@ use crate::resource::SaveContext;
 use crate::{criu, parallel, process::Memory, record};
 use anyhow::{Context, Result, ensure};
 use ckpt_format::memory::SharedPagesRecord;
-use ckpt_storage::{CHUNK_BYTES, ChunkName, ImageWriter};
+use ckpt_storage::{CHUNK_BYTES, ChunkName, HashedChunk, ImageWriter};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -46,8 +46,9 @@ struct StoredPieces(Mutex<Vec<(PageRun, ChunkName)>>);
 
 impl StoredPieces {
     fn put(&self, piece: &PageRun, bytes: &[u8], image: &ImageWriter, progress: &dyn Progress) -> Result<()> {
-        let name = image.put_chunk(&piece.stream(), piece.range.start, bytes)?;
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push((piece.clone(), name));
+        let hashed = HashedChunk::new(bytes);
+        image.put_chunk(&piece.stream(), piece.range.start, hashed)?;
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).push((piece.clone(), hashed.name()));
         progress.advance(bytes.len() as u64);
         Ok(())
     }

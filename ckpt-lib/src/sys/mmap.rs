@@ -111,3 +111,37 @@ impl AnonymousMapping {
         move || region.upgrade().iter().for_each(|region| region.advise(MmapAdvise::MADV_DONTNEED))
     }
 }
+
+/// The size of a [`Block`], which is that of a transparent huge page.
+pub const BLOCK_BYTES: usize = 2 << 20;
+
+/// A part of a mapping, which takes no memory until it is touched and gives that back when it is dropped.
+#[derive(Debug)]
+pub struct Block {
+    region: Arc<Region>,
+    offset: usize,
+}
+
+impl Block {
+    /// Makes `count` blocks of one mapping, since a process may have only so many of those.
+    pub fn map_many(count: usize, has_huge_pages: bool) -> nix::Result<Vec<Self>> {
+        let length = NonZeroUsize::new((count + 1) * BLOCK_BYTES).expect("it is at least one block");
+        let region = Arc::new(Region::map(length, MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE)?);
+        region.advise(if has_huge_pages { MmapAdvise::MADV_HUGEPAGE } else { MmapAdvise::MADV_NOHUGEPAGE });
+        region.advise(MmapAdvise::MADV_DONTFORK);
+        let first = region.start.cast::<u8>().align_offset(BLOCK_BYTES);
+        Ok((0..count).map(|index| Self { region: Arc::clone(&region), offset: first + index * BLOCK_BYTES }).collect())
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: these bytes lie in the region, which `self` keeps, and no other block has them.
+        unsafe { std::slice::from_raw_parts_mut(self.region.start.as_ptr().cast::<u8>().add(self.offset), BLOCK_BYTES) }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: no borrow of the bytes outlives the block.
+        let _ = unsafe { madvise(NonNull::from(self.bytes()).cast(), BLOCK_BYTES, MmapAdvise::MADV_DONTNEED) };
+    }
+}

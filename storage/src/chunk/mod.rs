@@ -8,7 +8,7 @@ mod sample;
 
 pub(crate) use codec::{STORED_LIMIT, decode, encode};
 pub use digest::Digest;
-pub use name::ChunkName;
+pub use name::{ChunkName, HashedChunk};
 
 /// Whether `data` is all zeros. It stops at the first page that is not, so it costs next to nothing on other data.
 pub fn is_zero(data: &[u8]) -> bool {

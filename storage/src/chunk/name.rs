@@ -17,3 +17,20 @@ impl ChunkName {
         Self { length: bytes.len() as u32, digest: (!is_zero(bytes)).then(|| Digest::of_chunk(bytes)) }
     }
 }
+
+/// Bytes that have been hashed.
+#[derive(Clone, Copy, Debug)]
+pub struct HashedChunk<'a> {
+    pub(crate) bytes: &'a [u8],
+    name: ChunkName,
+}
+
+impl<'a> HashedChunk<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self { bytes, name: ChunkName::of(bytes) }
+    }
+
+    pub fn name(&self) -> ChunkName {
+        self.name
+    }
+}

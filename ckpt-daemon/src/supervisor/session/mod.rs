@@ -299,6 +299,7 @@ impl Session {
                 }
                 Input::Progress
             }
+            ToLauncher::Claim(names) => return self.on_claim(node, names, context),
             ToLauncher::Job(up) => return self.on_job_root_message(node, up, context),
             ToLauncher::Drained(time) => return context.history.note_drain(time),
             ToLauncher::Provider(provider) => return self.note_provider(provider, context),

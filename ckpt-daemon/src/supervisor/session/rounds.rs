@@ -20,8 +20,12 @@ use crate::{
         },
     },
 };
-use ckpt_storage::Manifest;
-use std::time::{Duration, Instant};
+use ckpt_abi::message::NodeId;
+use ckpt_storage::{ChunkName, Manifest};
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
 
 #[derive(Debug, Default)]
 pub struct Rounds {
@@ -50,6 +54,8 @@ pub struct ActiveRound {
 pub struct OpenRound {
     pub begun: BegunAttempt,
     machine: Round,
+    /// The node that stores each chunk of the job's files.
+    chunk_owners: HashMap<ChunkName, NodeId>,
     /// The launcher's state at the moment when every job root was paused.
     snapshot: Option<(JobState, Time)>,
     /// This is set once the manifest is durable.
@@ -155,7 +161,7 @@ impl Session {
             space: Space { free_bytes: begun.free_bytes, previous },
         };
         let machine = Round::new(nodes.into_iter().collect(), config, context.now());
-        current.open = Some(OpenRound { begun, machine, snapshot: None, summary: None });
+        current.open = Some(OpenRound { begun, machine, chunk_owners: HashMap::new(), snapshot: None, summary: None });
         for progress in self.progress.values_mut() {
             progress.bytes = 0;
         }
@@ -170,6 +176,14 @@ impl Session {
             }
             _ => self.on_round_input(Input::Tick, context),
         }
+    }
+
+    pub(super) fn on_claim(&mut self, node: NodeId, names: Vec<ChunkName>, context: &mut Context) {
+        let owners = match self.rounds.open_mut() {
+            Some(open) => names.into_iter().map(|name| *open.chunk_owners.entry(name).or_insert(node)).collect(),
+            None => vec![node; names.len()],
+        };
+        self.proxies.send(vec![node], ToProxy::Claimed(owners), context);
     }
 
     /// A round that waits for the output is not stalled while some of that is written.

@@ -2,7 +2,7 @@
 
 use crate::{coordinator::Progress, files::contents::for_each_chunk, resource::MemoryBudget};
 use anyhow::Result;
-use ckpt_storage::ImageWriter;
+use ckpt_storage::{HashedChunk, ImageWriter};
 use std::sync::{Arc, Mutex, PoisonError};
 
 struct Chunk {
@@ -29,16 +29,38 @@ impl ChunkBuffer {
         if !budget.try_take(bytes.len() as u64) {
             return store_chunk(image, stream, offset, &bytes, progress);
         }
-        progress.advance(0);
-        let mut chunks = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        chunks.push(Chunk { stream: stream.clone(), offset, bytes });
+        self.hold(stream, offset, bytes, progress);
         Ok(())
     }
 
-    /// Stores every chunk that is held, and frees its memory.
+    /// The caller has taken the bytes from the budget.
+    pub fn hold(&self, stream: &Arc<str>, offset: u64, bytes: Vec<u8>, progress: &dyn Progress) {
+        progress.advance(0);
+        let mut chunks = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        chunks.push(Chunk { stream: stream.clone(), offset, bytes });
+    }
+
+    /// Stores every chunk that is held, unless another node does, and frees its memory.
     pub fn store(self, image: &ImageWriter, progress: &dyn Progress) -> Result<()> {
         let chunks = self.0.into_inner().unwrap_or_else(PoisonError::into_inner);
-        for_each_chunk(&chunks, |chunk| store_chunk(image, &chunk.stream, chunk.offset, &chunk.bytes, progress))
+        let hashed = Mutex::new(Vec::new());
+        for_each_chunk(&Vec::from_iter(&chunks), |&chunk| {
+            progress.ensure_not_called_off()?;
+            let bytes = HashedChunk::new(&chunk.bytes);
+            hashed.lock().unwrap_or_else(PoisonError::into_inner).push((chunk, bytes));
+            progress.advance(0);
+            Ok(())
+        })?;
+        let mut hashed = hashed.into_inner().unwrap_or_else(PoisonError::into_inner);
+        // A restart reads a pack fastest in order.
+        hashed.sort_unstable_by_key(|(chunk, _)| (&chunk.stream, chunk.offset));
+        image.claim(hashed.iter().map(|(_, bytes)| bytes.name()).collect());
+        for_each_chunk(&hashed, |&(chunk, bytes)| {
+            progress.ensure_not_called_off()?;
+            image.put_chunk(&chunk.stream, chunk.offset, bytes)?;
+            progress.advance(chunk.bytes.len() as u64);
+            Ok(())
+        })
     }
 }
 

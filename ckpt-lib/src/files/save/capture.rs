@@ -3,6 +3,7 @@
 use super::{
     buffer::{ChunkBuffer, store_chunk},
     inventory::{InputUse, Inventory, NamelessUse},
+    unheld::UnheldChunks,
 };
 use crate::{
     coordinator::{Coordinator, Progress},
@@ -41,6 +42,9 @@ use walkdir::WalkDir;
 /// to rewrite it. An unlinked file of this size comes back in memory, unless it is writable.
 const SMALL_FILE_BYTES: u64 = 1 << 20;
 
+/// A node that has no buffer stores this much of a file without asking whether another does.
+const MIN_CLAIMED_BYTES: u64 = 64 << 10;
+
 /// A mapped input that was written less than this long ago counts as one that others keep writing.
 const RECENT_WRITE: Duration = Duration::from_secs(60);
 
@@ -63,6 +67,8 @@ struct DeferredFile {
     file: File,
     /// The stamp that the file had in the pause.
     stamp: FileStamp,
+    /// It may well change while it is read, so other nodes must not rely on this one for its bytes.
+    is_busy: bool,
 }
 
 /// All that a checkpoint still has to store of one node's files.
@@ -82,9 +88,8 @@ impl CapturedFiles {
     /// The names of the streams start with `files/`.
     pub fn store(mut self, segments: Vec<ShmSegment>, image: &ImageWriter, progress: &dyn Progress) -> Result<()> {
         self.chunks.store(image, progress)?;
-        for DeferredFile { stream, file, stamp } in self.deferred {
-            let store = |offset, bytes: Vec<u8>| store_chunk(image, &stream, offset, &bytes, progress);
-            contents::read_chunks(&file, 0..stamp.length, store)?;
+        store_deferred(&self.deferred, image, progress)?;
+        for DeferredFile { stream, file, stamp, .. } in self.deferred {
             if !FileStamp::uncached(&file)?.has_same_length_and_mtime(&stamp) {
                 // What was read is a mixture of old and new bytes. A restart will see that the file has changed.
                 let mixture = Contents::Stream(stream);
@@ -103,6 +108,17 @@ impl CapturedFiles {
         }
         self.record.write(segments, image)
     }
+}
+
+fn store_deferred(files: &[DeferredFile], image: &ImageWriter, progress: &dyn Progress) -> Result<()> {
+    let shared = UnheldChunks::new(image, progress);
+    for DeferredFile { stream, file, stamp, is_busy } in files {
+        contents::read_chunks(file, 0..stamp.length, |offset, bytes| match image.shares_chunks() && !is_busy {
+            true => shared.add(stream, file, offset, &bytes),
+            false => store_chunk(image, stream, offset, &bytes, progress),
+        })?;
+    }
+    shared.store()
 }
 
 /// Where the changes that follow a checkpoint are noted.
@@ -143,7 +159,7 @@ impl Capturer<'_> {
             let is_open_data = input.has_descriptor && !input.is_code;
             let is_temporary = inventory.temporary_folders.iter().any(|folder| path.starts_with(folder));
             let (file, details) = self.save_input(path, input).with_context(|| format!("cannot save {path}"))?;
-            if input.is_mapped && !input.is_code && self.has_just_changed(path, &file.stamp) {
+            if input.is_mapped && !input.is_code && self.has_just_changed(ServerClock::at(path), &file.stamp) {
                 record.written_by_others.push(path.clone());
             }
             record.inputs.insert(path.clone(), InputFile { file, put_back: is_open_data || is_temporary });
@@ -173,8 +189,8 @@ impl Capturer<'_> {
     }
 
     /// Whether a file was written in the last moments, and since the job began to run.
-    fn has_just_changed(&self, path: &Path, stamp: &FileStamp) -> bool {
-        let modified = UNIX_EPOCH + Duration::from_nanos(ServerClock::at(path).to_local(stamp.modified).max(0) as u64);
+    fn has_just_changed(&self, clock: ServerClock, stamp: &FileStamp) -> bool {
+        let modified = UNIX_EPOCH + Duration::from_nanos(clock.to_local(stamp.modified).max(0) as u64);
         // A server's lead is measured a little short, so the time may lie just ahead.
         let age = modified.elapsed().unwrap_or_else(|ahead| ahead.duration());
         modified > self.started && age < RECENT_WRITE
@@ -251,7 +267,8 @@ impl Capturer<'_> {
             self.image.put(&stream, 0, &[])?;
             match time {
                 ReadTime::AfterPauseIfChanged => {
-                    self.captured.deferred.push(DeferredFile { stream: stream.clone(), file, stamp });
+                    let is_busy = !is_in_private_shm(&file)? && self.has_just_changed(ServerClock::of(&file)?, &stamp);
+                    self.captured.deferred.push(DeferredFile { stream: stream.clone(), file, stamp, is_busy });
                 }
                 ReadTime::InPauseIfAppended { stream: old_stream, length } => {
                     self.copy_growth(&file, old_stream, length..stamp.length, &stream)?;
@@ -276,11 +293,27 @@ impl Capturer<'_> {
     }
 
     fn copy_now(&self, file: &File, range: Range<u64>, stream: &str) -> Result<()> {
-        let stream = stream.into();
+        // A claim takes a message to the launcher and back, for which the job waits.
+        let is_worth_a_claim =
+            self.image.shares_chunks() && range.end - range.start > MIN_CLAIMED_BYTES && !is_in_private_shm(file)?;
+        let unheld = UnheldChunks::new(self.image, self.coordinator);
+        let held_stream = stream.into();
         contents::read_chunks(file, range, |offset, bytes| {
-            self.captured.chunks.hold_or_store(&stream, offset, bytes, self.budget, self.image, self.coordinator)
-        })
+            if self.budget.try_take(bytes.len() as u64) {
+                self.captured.chunks.hold(&held_stream, offset, bytes, self.coordinator);
+                Ok(())
+            } else if is_worth_a_claim {
+                unheld.add(stream, file, offset, &bytes)
+            } else {
+                store_chunk(self.image, stream, offset, &bytes, self.coordinator)
+            }
+        })?;
+        unheld.store()
     }
+}
+
+fn is_in_private_shm(file: &File) -> Result<bool> {
+    Ok(file.metadata()?.dev() == Path::new(SHM).metadata()?.dev())
 }
 
 /// Identifies an unlinked file, if a folder that it was in or below is still there to tell its file system.

@@ -9,6 +9,7 @@ mod inventory;
 mod name_mappings;
 mod outputs;
 mod scan;
+mod unheld;
 mod unseen;
 
 pub(crate) use buffer::ChunkBuffer;

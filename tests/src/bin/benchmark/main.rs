@@ -5,9 +5,11 @@ mod checkpoint;
 mod launcher;
 mod stand_in;
 mod table;
+mod tracking;
+mod trial;
 
-use checkpoint::Workload;
 use std::process::ExitCode;
+use trial::Workload;
 
 const USAGE: &str = "usage: benchmark [PAIRS] [field | streaming | field10 | streaming10 | lammps | messages | launch | step | stand-in]...";
 
@@ -34,6 +36,9 @@ fn main() -> ExitCode {
             "field10" => field(10 * 1024, ""),
             "streaming10" => field(10 * 1024, "--ckpoint-buffer 0"),
             "lammps" => checkpoint::compare(&Workload::Lammps, "", pairs),
+            "quiet" => tracking::compare_quiet(pairs),
+            "sizes" => tracking::compare_sizes(pairs),
+            "busy" => tracking::compare_busy(pairs),
             "messages" => launcher::compare_messages(pairs),
             "launch" => launcher::compare_launches(pairs),
             "step" => launcher::compare_steps(pairs),
