@@ -10,4 +10,5 @@ install_compilers
 install_packages openssl zstd valgrind
 build_release
 cargo build --locked --quiet --package ckpt-tests --bin benchmark
+cargo build --locked --quiet --release --package ckpt-tests --bin light-proxies
 as_root env CKPT_BIN="$release/ckpt" "$release/../debug/benchmark" "$@"

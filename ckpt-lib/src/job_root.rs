@@ -7,6 +7,7 @@ use crate::sandbox::{self, TimeNamespace};
 use crate::sys::spawn::{ChildSetup, Privileges, avoid_unsaveable_rseq};
 use anyhow::{Context, Result};
 use ckpt_abi::{message::Program, paths};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use std::ffi::OsString;
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -53,6 +54,14 @@ impl JobRootEnds {
     /// The descriptors, in the order in which an image records them.
     pub fn fds(&self) -> [BorrowedFd<'_>; 3] {
         [self.link_in.as_fd(), self.link_out.as_fd(), self.messages.as_fd()]
+    }
+
+    /// Does for a job root that has moved what it does itself only when it is told of a restart.
+    pub fn set_link_nonblocking(&self) -> Result<()> {
+        for fd in [self.link_in.as_fd(), self.link_out.as_fd()] {
+            fcntl(fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        }
+        Ok(())
     }
 
     /// The inodes by which CRIU knows the pipes, in the same order.

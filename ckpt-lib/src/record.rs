@@ -3,8 +3,10 @@
 pub use crate::compat::record::*;
 
 use anyhow::Result;
+use ckpt_abi::frame;
 use ckpt_format::{OPTIONAL_RECORDS, OptionalRecord, Record};
 use ckpt_storage::{ImageReader, ImageWriter};
+use serde::{Serialize, de::DeserializeOwned};
 
 /// Stores `record` as `stream`.
 pub fn write(image: &ImageWriter, stream: &str, record: &impl Record) -> Result<()> {
@@ -33,4 +35,14 @@ pub(crate) fn check_optional(image: &ImageReader) -> Result<()> {
         check(&image.read_all(stream)?)?;
     }
     Ok(())
+}
+
+/// Stores what only the new host of a move needs. No such image is ever part of a checkpoint, so this has no version.
+pub(crate) fn write_for_move(image: &ImageWriter, name: &str, value: &impl Serialize) -> Result<()> {
+    Ok(image.put(&format!("move/{name}"), 0, &frame::to_bytes(value)?)?)
+}
+
+/// Reads what [`write_for_move`] has stored.
+pub(crate) fn read_for_move<T: DeserializeOwned>(image: &ImageReader, name: &str) -> Result<T> {
+    Ok(frame::from_bytes(&image.read_all(&format!("move/{name}"))?)?)
 }

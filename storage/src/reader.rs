@@ -110,6 +110,17 @@ fn try_nearest_first<P, T>(places: &[P], mut attempt: impl FnMut(&P) -> Result<T
 }
 
 impl Store {
+    /// How many bytes of an image's own pack hold the streams that `is_counted` accepts.
+    pub fn own_bytes(&self, image: &NodeImage, is_counted: &dyn Fn(&str) -> bool) -> Result<u64> {
+        let index = self.index(image)?;
+        let extents = index.streams.iter().filter(|(name, _)| is_counted(name)).flat_map(|(_, extents)| extents);
+        let own: HashSet<Chunk> =
+            extents.filter_map(|extent| extent.chunk).filter(|chunk| Some(chunk.pack) == image.id).collect();
+        let Some(id) = image.id.filter(|_| !own.is_empty()) else { return Ok(0) };
+        let table = Pack::open(self, id)?.table;
+        Ok(own.iter().filter_map(|chunk| table.get(&chunk.digest)).map(|span| u64::from(span.length)).sum())
+    }
+
     /// Opens an image. This fails at once if one of its files is missing or cut short.
     pub fn reader(&self, image: &NodeImage) -> Result<ImageReader> {
         ImageReader::new(std::slice::from_ref(self), image)?.checked()

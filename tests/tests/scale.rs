@@ -1,6 +1,6 @@
 //! Tests jobs with many hosts, and with many connections.
 
-use ckpt_tests::{Cluster, ClusterOptions, Mpi, Steps, program_with, require};
+use ckpt_tests::{Cluster, ClusterOptions, LauncherCosts, Mpi, Steps, program_with, require};
 use std::{sync::Mutex, time::Duration};
 
 /// Launches, checkpoints, kills, and restarts with the hosts in the opposite order.
@@ -42,4 +42,33 @@ fn a_job_of_256_ranks_on_64_hosts() {
 fn a_job_of_32_ranks_connected_all_to_all() {
     require!(Mpi::Mpich5);
     launch_checkpoint_and_restart(Mpi::Mpich5, 8, 32, "all", "");
+}
+
+#[test]
+fn the_launchers_traffic_and_memory_grow_no_faster_than_the_nodes() {
+    let measure = |nodes| LauncherCosts::measure(nodes, env!("CARGO_BIN_EXE_light-proxies").as_ref());
+    for (few, many) in measure(100).into_iter().zip(measure(1000)) {
+        // Heartbeats add to the bytes for as long as a phase takes, which is long on a busy machine.
+        assert!(many.bytes < 30 * few.bytes && many.memory_bytes < 12 * few.memory_bytes, "{few:?} {many:?}");
+    }
+}
+
+#[test]
+fn proxies_pass_broadcasts_on_and_do_without_that_where_a_firewall_forbids_it() {
+    let cluster = Cluster::with(20, ClusterOptions { without_sshd: true, ..Default::default() });
+    let run = || cluster.run("ckpt run -v --no-ckpoint --launcher-exec test-rsh -hosts 'node[1-20]' -n 20 echo ran");
+    let outcome = run();
+    outcome.assert_success().assert_stderr("has come from another proxy");
+    assert_eq!(outcome.stdout, "ran\n".repeat(20));
+
+    let head = cluster.head().ipv4();
+    for node in 1..=20 {
+        cluster.host(&format!("node{node}")).root_shell(&format!(
+            "nft add table ip only_head; nft add chain ip only_head input '{{ type filter hook input priority 0; }}'
+            nft add rule ip only_head input ip saddr != {head} tcp flags syn drop"
+        ));
+    }
+    let outcome = run();
+    outcome.assert_success().assert_stderr("broadcasts no longer come from another proxy");
+    assert_eq!(outcome.stdout, "ran\n".repeat(20));
 }

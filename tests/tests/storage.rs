@@ -159,3 +159,46 @@ fn a_prefix_that_is_removed_under_its_job_is_made_again() {
     cluster.run("ckpt verify").assert_success().assert_stdout("checkpoint 2 is whole");
     cluster.run("restart").assert_resumed_after(2).assert_checksum(&app.checksum(1));
 }
+
+#[test]
+fn what_nodes_share_is_stored_once_and_what_only_looks_alike_is_not() {
+    // Each rank has 3 MiB of its own at one path, and all have 16 MiB of one output and the same libraries.
+    let script = "import os, random, sys, time
+rank = int(os.environ['PMI_RANK'])
+own, shared = open('/tmp/own', 'w+b', 0), open('shared', 'r+b', 0)
+own.write(random.Random(rank).randbytes(3 << 20))
+os.utime('/tmp/own', (0, 0))
+print('ready', flush=True)
+while os.path.islink('gate'):
+    time.sleep(0.05)
+sys.exit(os.pread(own.fileno(), 3 << 20, 0) != random.Random(rank).randbytes(3 << 20) or len(shared.read()) != 16 << 20)";
+    let cluster = Cluster::new(4);
+    cluster.write("job.py", script);
+    let mut noise = vec![0; 16 << 20];
+    fastrand::Rng::with_seed(1).fill(&mut noise);
+    for buffer in ["1G", "0"] {
+        let stored_bytes = [1, 4].map(|nodes| {
+            let prefix = format!("--ckpoint-prefix {nodes}-{buffer}");
+            cluster.write("shared", &noise);
+            cluster.hold_at(0);
+            let options = format!("{prefix} --ckpoint-buffer {buffer} --mpi mpich -hosts 'node[1-{nodes}]' -n {nodes}");
+            let mut job = cluster.start(&format!("ckpt run {options} python3 job.py"));
+            job.wait_for("all ranks", |job| (job.stdout().lines().count() == nodes).then_some(()));
+            job.checkpoint();
+            job.checkpoint();
+            cluster.crash(job);
+            let listed = cluster.run(&format!("ckpt list --json {prefix}")).json();
+            let [first, second] = [0, 1].map(|num| listed[num]["stored_bytes"].as_u64().unwrap());
+            assert!(second < 4 << 20, "the second checkpoint has stored {second} bytes");
+
+            cluster.run(&format!("ckpt prune --ckpoint-keep 1 {prefix}")).assert_success();
+            cluster.write("shared", "");
+            cluster.release();
+            cluster.run(&format!("restart --force {prefix} -hosts node4,node3,node2,node1")).assert_success();
+            assert!(std::fs::read(cluster.path("shared")).unwrap() == noise);
+            first
+        });
+        // A further node has its own file, and Python's memory.
+        assert!(stored_bytes[1] < stored_bytes[0] + 3 * (8 << 20), "{stored_bytes:?}");
+    }
+}

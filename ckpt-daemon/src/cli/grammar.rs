@@ -103,6 +103,9 @@ pub enum Action {
     /// Ask the running job for a checkpoint, and wait until it is durable
     #[command(after_help = "Example:\n  ckpt checkpoint --stop --ckpoint-prefix /scratch/run1")]
     Checkpoint(WithJson<commands::checkpoint::Args>),
+    /// Move the running job's ranks from one host to another, with no rollback
+    #[command(after_help = "Example:\n  ckpt move node3 node9 --ckpoint-prefix /scratch/run1")]
+    Move(WithJson<commands::move_ranks::Args>),
     /// List the complete checkpoints, oldest first
     #[command(after_help = "Example:\n  ckpt list --json /scratch/run1")]
     List(WithJson<commands::list::Args>),

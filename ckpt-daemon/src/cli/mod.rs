@@ -18,7 +18,7 @@ mod step;
 mod suggestions;
 #[cfg(test)]
 mod tests;
-mod values;
+pub mod values;
 mod words;
 
 use crate::{
@@ -89,6 +89,7 @@ fn run_command(Parsed { cli, given, programs, as_mpiexec, srun }: Parsed, variab
         Action::Script(options) => launch(script::request(global, options, variables)?, &given),
         Action::Restart(options) => driver::launch(request::restart(global, options, variables)?),
         Action::Checkpoint(command) => commands::checkpoint::run(&common(command.json)?, &command.args),
+        Action::Move(command) => commands::move_ranks::run(&common(command.json)?, &command.args),
         Action::List(command) => commands::list::run(&common(command.json)?, &command.args),
         Action::Status(command) => commands::status::run(&common(command.json)?, &command.args),
         Action::Verify(command) => commands::verify::run(&common(command.json)?, &command.args),

@@ -8,7 +8,6 @@ use crate::{
 };
 use anyhow::{Context, bail, ensure};
 use ckpt_abi::call::{self, Call};
-use ckpt_storage::Store;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Args {
@@ -22,9 +21,7 @@ pub fn run(common: &Common, args: &Args) -> anyhow::Result<u8> {
     if Site::for_launches().is_some() && !args.stop && !common.json {
         return ask_from_inside();
     }
-    let holder = Store::open(&common.prefix, common.trust_owner)?.holder()?.with_context(|| {
-        format!("no job is running on {}; name the job's prefix with --ckpoint-prefix", common.prefix)
-    })?;
+    let holder = super::running_launcher(common)?;
     let spinner = (!common.quiet).then(|| crate::report::bar::waiting("taking a checkpoint"));
     let answer = command::ask(&holder, Question::Checkpoint { stop: args.stop });
     if let Some(spinner) = spinner {

@@ -3,12 +3,14 @@
 pub mod checkpoint;
 pub mod doctor;
 pub mod list;
+pub mod move_ranks;
 pub mod prune;
 pub mod setup_criu;
 pub mod status;
 pub mod verify;
 
-use ckpt_storage::Location;
+use anyhow::Context;
+use ckpt_storage::{Holder, Location, Store};
 
 /// What every command on a prefix is given besides its own arguments.
 #[derive(Clone, Debug)]
@@ -20,4 +22,10 @@ pub struct Common {
     pub json: bool,
     /// Whether to print only results, warnings and errors.
     pub quiet: bool,
+}
+
+fn running_launcher(common: &Common) -> anyhow::Result<Holder> {
+    let holder = Store::open(&common.prefix, common.trust_owner)?.holder()?;
+    holder
+        .with_context(|| format!("no job is running on {}; name the job's prefix with --ckpoint-prefix", common.prefix))
 }

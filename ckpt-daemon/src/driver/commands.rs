@@ -15,6 +15,7 @@ use crate::{
     supervisor::action::CommandId,
 };
 use anyhow::Result;
+use ckpt_lib::secret::Secret;
 use serde::Deserialize;
 use std::{collections::HashMap, io};
 use tokio::sync::oneshot::{self, error::TryRecvError};
@@ -35,7 +36,7 @@ pub fn open_port(settings: &Settings, shares_folder: bool, inbox: Inbox) -> Resu
     // A port outside the range may be closed to the proxies.
     let is_open_to_proxies = range.is_some() || settings.port_range.is_none();
     let for_callers = inbox.clone();
-    let port = Port::open(range, move |call, stream| async move {
+    let port = Port::open(range, Secret::generate()?, move |call, stream| async move {
         match call {
             // A command that has gone needs no answer.
             Call::Command(question) => serve(question, stream, for_callers).await.unwrap_or_default(),

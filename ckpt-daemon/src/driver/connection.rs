@@ -1,13 +1,13 @@
 //! Frames on the launcher's sockets, and the launcher's end of `protocol::link` for one proxy.
 
 use crate::{
-    protocol::link::{self, Frame, Hello, Outbox, Packet, Welcome},
+    protocol::link::{self, Arrivals, Frame, Hello, Outbox, Packet, Welcome},
     supervisor::event::{Disconnection, ProxyEvent},
 };
 use ckpt_abi::{frame, message::NodeId};
 use ckpt_lib::secure::{Decryptor, Encryptor, Keys, SecureStream};
 use serde::{Serialize, de::DeserializeOwned};
-use std::io;
+use std::{io, net::SocketAddr};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufWriter},
     net::{TcpStream, tcp::WriteHalf},
@@ -54,8 +54,9 @@ pub struct Link {
     /// The messages that have not been sent yet. Our side closes when their sender is dropped.
     frames: UnboundedReceiver<Frame>,
     outbox: Outbox,
-    /// How many of the proxy's messages have arrived.
-    received: u64,
+    arrivals: Arrivals,
+    /// The proxy that this one gets broadcasts from.
+    parent: Option<SocketAddr>,
 }
 
 /// What a connection's reader passes to its writer.
@@ -65,8 +66,8 @@ enum Acknowledgement {
 }
 
 impl Link {
-    pub fn new(node: NodeId, frames: UnboundedReceiver<Frame>) -> Self {
-        Self { node, frames, outbox: Outbox::default(), received: 0 }
+    pub fn new(node: NodeId, frames: UnboundedReceiver<Frame>, parent: Option<SocketAddr>) -> Self {
+        Self { node, frames, outbox: Outbox::default(), arrivals: Arrivals::default(), parent }
     }
 
     /// Serves the latest of `calls`, until the proxy closes one, or one fails and no other can come.
@@ -92,10 +93,11 @@ impl Link {
 
     /// This may be cancelled at any point: a message counts as received once reported, and as sent once in the outbox.
     async fn serve(&mut self, stream: &mut Connection, proxy_has: u64, report: &impl Fn(ProxyEvent)) -> Disconnection {
-        let Self { node, frames, outbox, received } = self;
+        let Self { node, frames, outbox, arrivals, parent } = self;
         let (mut reader, writer) = stream.socket.split();
         let Keys { encryptor, decryptor } = &mut stream.keys;
-        let welcome = frame::encode(&Welcome::Accepted { received: *received }).expect("a number can be encoded");
+        let welcome = Welcome::Accepted { received: arrivals.count, parent: *parent };
+        let welcome = frame::encode(&welcome).expect("numbers can be encoded");
         let mut first_frames = vec![Frame::from(welcome)];
         match outbox.resend_after(proxy_has) {
             Ok(again) => first_frames.extend(again),
@@ -115,12 +117,16 @@ impl Link {
         let reading = async {
             loop {
                 let acknowledgement = match read_frame(&mut reader, decryptor).await {
-                    Ok(Packet::Message(message)) => {
-                        *received += 1;
-                        report(ProxyEvent::Message(*node, message));
-                        link::acknowledgement(*received).map(Acknowledgement::ToSend)
-                    }
                     Ok(Packet::Received(count)) => Some(Acknowledgement::Received(count)),
+                    Ok(packet) => {
+                        match arrivals.add(packet) {
+                            Ok(message) => {
+                                message.into_iter().for_each(|message| report(ProxyEvent::Message(*node, message)))
+                            }
+                            Err(error) => break error,
+                        }
+                        link::acknowledgement(arrivals.count).map(Acknowledgement::ToSend)
+                    }
                     Err(error) => break error,
                 };
                 if let Some(acknowledgement) = acknowledgement {

@@ -4,6 +4,7 @@
 //! and the child processes. Calls on the prefix, the output and stdin may hang, and go to a `BlockingQueue`.
 //! The loop itself waits only while it starts a session's proxies.
 
+mod broadcasts;
 mod commands;
 mod connection;
 mod inbox;
@@ -172,7 +173,10 @@ impl Driver {
         }
         let Ok(input) = tokio::time::timeout_at(timeout.into(), inputs.recv()).await else { return Some(Event::Timer) };
         match input? {
-            Input::Event(event) => Some(event),
+            Input::Event(event) => match &mut self.proxies {
+                Some(proxies) => proxies.serve_broadcasts(event),
+                None => Some(event),
+            },
             Input::Command(question, caller) => Some(Event::Command(self.commands.add(caller), question)),
             Input::ProxyCall(call) => self.proxies.as_mut()?.admit(call),
             Input::CommandPortOpen(callback) => {
@@ -189,8 +193,12 @@ impl Driver {
             Action::Open(action) => self.prefix.open(action),
             Action::Store(action) => self.prefix.carry_out(action, self.session),
             Action::Proxy(action) => {
+                let event = match action {
+                    ProxyAction::StartMore(_) => SessionEvent::NewHostFailed,
+                    _ => SessionEvent::Failed,
+                };
                 if let Err(error) = self.act_on_proxies(action).await {
-                    inbox.send_for(self.session, SessionEvent::Failed(format!("{error:#}")));
+                    inbox.send_for(self.session, event(format!("{error:#}")));
                 }
             }
             Action::Output(action) => self.act_on_output(action),
@@ -231,7 +239,7 @@ impl Driver {
         }
         let Some(proxies) = &mut self.proxies else { return Ok(()) };
         match action {
-            ProxyAction::Start(launch) => {
+            ProxyAction::Start(launch) | ProxyAction::StartMore(launch) => {
                 let mut starters = Vec::new();
                 let result = proxies.start(&launch, &self.process, &mut starters).await;
                 let spawned = SessionEvent::Proxy(ProxyEvent::StartersSpawned(starters));
@@ -314,6 +322,7 @@ impl Driver {
             ProgressAction::BeginCheckpoint(num) => {
                 self.progress = Some(self.console.progress(format!("checkpoint {num}")))
             }
+            ProgressAction::BeginMove => self.progress = Some(self.console.progress("move".into())),
             ProgressAction::Update { activity, bytes, expected_bytes } => {
                 if let Some(progress) = &mut self.progress {
                     progress.show(status::activity(activity), bytes, expected_bytes, Instant::now());

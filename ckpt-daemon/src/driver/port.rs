@@ -16,7 +16,7 @@ const LIMITS: Limits = Limits { handshakes: 256, grace: Duration::from_millis(25
 /// A caller that has proved the secret gets this long to say what it wants.
 const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A listening port with a secret of its own. Dropping it closes the port.
+/// A listening port with its secret. Dropping it closes the port.
 #[derive(Debug)]
 pub struct Port {
     listener: Listener,
@@ -28,13 +28,13 @@ impl Port {
     /// `serve` runs as a task for each caller that has proved the secret and sent a first message.
     pub fn open<M, F>(
         range: Option<RangeInclusive<u16>>,
+        secret: Secret,
         serve: impl FnOnce(M, Connection) -> F + Clone + Send + Sync + 'static,
     ) -> Result<Self>
     where
         M: DeserializeOwned + Send,
         F: Future<Output = ()> + Send,
     {
-        let secret = Secret::generate()?;
         let runtime = Handle::current();
         let on_admitted = move |stream| {
             let serve = serve.clone();

@@ -3,6 +3,7 @@
 //! Each session has a new port and a new secret, so that no straggler of an earlier one can join it.
 
 use super::{
+    broadcasts::Broadcasts,
     connection::{self, Link, ProxyCall},
     inbox::{Inbox, Input},
     port::Port,
@@ -13,8 +14,9 @@ use super::{
 use crate::{
     job::{Host, settings::Settings},
     protocol::{
+        broadcast::{FAN_OUT, MAX_DIRECT_BYTES},
         link::{self, Frame, ProxyId},
-        message::{Callback, Ticket, ToProxy},
+        message::{Callback, Ticket, ToLauncher, ToProxy},
         timing::Timing,
     },
     slurm::sigterm_guard::{self, SrunGuard},
@@ -25,6 +27,7 @@ use crate::{
 };
 use anyhow::Result;
 use ckpt_abi::message::NodeId;
+use ckpt_lib::secret::Secret;
 use std::{collections::HashMap, net::SocketAddr};
 use tokio::{net::TcpStream, sync::mpsc, task::AbortHandle};
 
@@ -36,6 +39,8 @@ pub struct ProxyIo {
     inbox: Inbox,
     /// The port is open until every proxy has connected, or longer if there is no `command_port`.
     port: Option<Port>,
+    /// The proxies admit each other by this too, so one that a move starts gets the same.
+    secret: Option<Secret>,
     /// Where proxies call again after a failure, if not at `port`.
     command_port: Option<Callback>,
     /// Where messages for each node are queued, until it is dismissed.
@@ -45,20 +50,16 @@ pub struct ProxyIo {
     /// Where each node's further calls go until it is dismissed, and the number of its latest connection.
     calls: HashMap<NodeId, (mpsc::UnboundedSender<ProxyCall>, u64)>,
     links: HashMap<NodeId, AbortHandle>,
+    broadcasts: Broadcasts,
     /// An entry is `None` once its starter has been killed.
     starters: Vec<Option<RunningStarter>>,
     srun_guards: Vec<SrunGuard>,
+    /// How many of the starters have been given a guard, if they needed one.
+    guarded_starters: usize,
 }
 
 impl ProxyIo {
     pub fn new(launch: &ProxyLaunch, token: u64, command_port: Option<Callback>, inbox: Inbox) -> Self {
-        let mut senders = HashMap::new();
-        let mut unconnected = HashMap::new();
-        for &node in launch.hosts.keys() {
-            let (sender, receiver) = mpsc::unbounded_channel();
-            senders.insert(node, sender);
-            unconnected.insert(node, receiver);
-        }
         Self {
             session: launch.session,
             token,
@@ -66,29 +67,37 @@ impl ProxyIo {
             inbox,
             port: None,
             command_port,
-            senders,
-            unconnected,
+            secret: None,
+            senders: HashMap::new(),
+            unconnected: HashMap::new(),
             calls: HashMap::new(),
             links: HashMap::new(),
+            broadcasts: Broadcasts::default(),
             starters: Vec::new(),
             srun_guards: Vec::new(),
+            guarded_starters: 0,
         }
     }
 
-    /// Opens the port and spawns the starters. `spawned` lists those that run, even after an error.
+    /// Opens the port if it is closed, and spawns starters. `spawned` lists those that run, even after an error.
     pub async fn start(
         &mut self,
         launch: &ProxyLaunch,
         process: &LauncherProcess,
         spawned: &mut Vec<StarterInfo>,
     ) -> Result<()> {
+        for &node in launch.hosts.keys() {
+            let (sender, receiver) = mpsc::unbounded_channel();
+            self.senders.insert(node, sender);
+            self.unconnected.insert(node, receiver);
+        }
         let launcher_exec = launch.settings.launcher_exec.as_ref().map(|path| launch.folders.host_path(path).into());
         let settings = &Settings { launcher_exec, ..launch.settings.clone() };
-        let port = self.open_port(launch)?;
         let ProxyLaunch { hosts, suspect_hosts, settings: route_settings, .. } = launch.clone();
         let route = tokio::task::spawn_blocking(move || route::find(&hosts, &suspect_hosts, &route_settings)).await??;
+        let port = self.port.take().map_or_else(|| self.open_port(launch), Ok)?;
         let addresses: Vec<SocketAddr> = route.addresses.iter().map(|&ip| (ip, port.number()).into()).collect();
-        let secret = port.secret().clone();
+        let secret = self.secret.insert(port.secret().clone()).clone();
         let callback = self.command_port.clone().unwrap_or_else(|| port.callback());
         self.port = Some(port);
         for group in route.groups {
@@ -101,12 +110,14 @@ impl ProxyIo {
                 sandbox: launch.sandbox,
                 folders: launch.folders.clone(),
                 timing: self.timing,
+                has_broadcasts: launch.hosts.len() > FAN_OUT,
                 verbosity: process.verbosity,
             };
             let (hosts, nodes): (Vec<Host>, Vec<Vec<NodeId>>) = group.hosts.into_iter().unzip();
             let command = starter::command(group.method, &hosts, &process.program, settings)?;
             let program = (group.method != StartMethod::Fork).then(|| command.get_program().display().to_string());
-            let running = starter::spawn(command, group.method, &ticket, process, spawned.len(), self.reporter())?;
+            let running =
+                starter::spawn(command, group.method, &ticket, process, self.starters.len(), self.reporter())?;
             self.starters.push(Some(running));
             spawned.push(StarterInfo { program, nodes: nodes.concat() });
             // The starter gets its ticket, and commands their keep-alives, while the others are spawned.
@@ -118,7 +129,12 @@ impl ProxyIo {
     fn open_port(&self, launch: &ProxyLaunch) -> Result<Port> {
         let inbox = self.inbox.clone();
         let range = launch.settings.port_range.map(|(low, high)| low..=high);
-        Port::open(range, move |hello, stream| async move { inbox.send_input(Input::ProxyCall((hello, stream))) })
+        let secret = self.secret.clone().map_or_else(Secret::generate, Ok)?;
+        Port::open(
+            range,
+            secret,
+            move |hello, stream| async move { inbox.send_input(Input::ProxyCall((hello, stream))) },
+        )
     }
 
     fn reporter(&self) -> impl Fn(ProxyEvent) + Clone + Send + Sync + use<> {
@@ -136,7 +152,8 @@ impl ProxyIo {
         }
         tracing::debug!("node {node} has connected");
         let event = self.unconnected.remove(&node).map(|frames| {
-            self.start_link(node, frames);
+            let parent = self.broadcasts.add_proxy(&stream.socket, hello.broadcast_port);
+            self.start_link(node, frames, parent);
             let connected = ProxyEvent::Connected { node, is_remote: is_remote(&stream.socket) };
             Event::Session(self.session, SessionEvent::Proxy(connected))
         });
@@ -150,11 +167,15 @@ impl ProxyIo {
         event
     }
 
-    fn start_link(&mut self, node: NodeId, frames: mpsc::UnboundedReceiver<Frame>) {
+    fn start_link(&mut self, node: NodeId, frames: mpsc::UnboundedReceiver<Frame>, parent: Option<SocketAddr>) {
         let (call_sender, calls) = mpsc::unbounded_channel();
-        let task = tokio::spawn(Link::new(node, frames).run(calls, self.reporter()));
+        let task = tokio::spawn(Link::new(node, frames, parent).run(calls, self.reporter()));
         self.calls.insert(node, (call_sender, 0));
         self.links.insert(node, task.abort_handle());
+        self.close_port_if_unneeded();
+    }
+
+    fn close_port_if_unneeded(&mut self) {
         if self.unconnected.is_empty() && self.command_port.is_some() {
             self.port = None;
         }
@@ -172,19 +193,42 @@ impl ProxyIo {
         }
     }
 
-    pub fn send(&self, nodes: &[NodeId], message: &ToProxy) -> Result<()> {
-        let frame = link::encode_message(message)?;
-        for sender in nodes.iter().filter_map(|node| self.senders.get(node)) {
+    pub fn send(&mut self, nodes: &[NodeId], message: &ToProxy) -> Result<()> {
+        let mut frames = link::encode_message(message)?;
+        if nodes.len() > FAN_OUT && frames[0].len() > MAX_DIRECT_BYTES {
+            frames = self.broadcasts.begin(message, nodes.iter().copied().collect())?;
+        }
+        nodes.iter().for_each(|&node| self.send_frames(node, &frames));
+        Ok(())
+    }
+
+    fn send_frames(&self, node: NodeId, frames: &[Frame]) {
+        let Some(sender) = self.senders.get(&node) else { return };
+        for frame in frames {
             // A connection that has ended is reported by its own task.
             let _ = sender.send(frame.clone());
         }
-        Ok(())
+    }
+
+    /// Returns `event`, unless it is only about a broadcast.
+    pub fn serve_broadcasts(&mut self, event: Event) -> Option<Event> {
+        let Event::Session(session, SessionEvent::Proxy(ProxyEvent::Message(node, message))) = &event else {
+            return Some(event);
+        };
+        match *message {
+            ToLauncher::Fetch(id) if *session == self.session => self.send_frames(*node, &self.broadcasts.answer(id)),
+            ToLauncher::HasFetched(id) if *session == self.session => self.broadcasts.note_fetched(id, *node),
+            _ => return Some(event),
+        }
+        None
     }
 
     pub fn dismiss(&mut self, node: NodeId) {
         self.senders.remove(&node);
         self.unconnected.remove(&node);
         self.calls.remove(&node);
+        self.broadcasts.note_dismissed(node);
+        self.close_port_if_unneeded();
     }
 
     /// Reads no more from a node. Returns the name by which its proxy knows itself.
@@ -206,7 +250,8 @@ impl ProxyIo {
     }
 
     pub async fn guard_srun(&mut self) -> Result<()> {
-        for pid in self.starters.iter().flatten().filter_map(RunningStarter::srun_pid) {
+        let first_unguarded = std::mem::replace(&mut self.guarded_starters, self.starters.len());
+        for pid in self.starters[first_unguarded..].iter().flatten().filter_map(RunningStarter::srun_pid) {
             self.srun_guards.extend(sigterm_guard::guard_srun(pid).await?);
         }
         Ok(())

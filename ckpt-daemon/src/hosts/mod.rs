@@ -83,3 +83,11 @@ pub fn describe(hosts: &[Host]) -> String {
 
 #[cfg(test)]
 pub mod tests;
+
+/// Parses `[user@]name`, which must stand for exactly one host.
+pub fn parse_one(text: &str) -> Result<Host> {
+    match <[_; 1]>::try_from(normalize(entry::parse_list(text)?)?) {
+        Ok([host]) => Ok(host),
+        Err(hosts) => anyhow::bail!("{text:?} names {} hosts, and not one", hosts.len()),
+    }
+}

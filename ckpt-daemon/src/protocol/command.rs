@@ -1,10 +1,10 @@
-//! What `ckpt checkpoint` and `ckpt status` ask a running launcher, and their end of that call.
+//! What `ckpt checkpoint`, `ckpt move` and `ckpt status` ask a running launcher, and their end of that call.
 
 use super::address;
 use anyhow::{Context, Result, anyhow, bail};
 use ckpt_abi::{frame, message::Rank};
 use ckpt_format::{Record, contact::ContactRecord};
-use ckpt_lib::{secret::Secret, secure};
+use ckpt_lib::{doubt::Doubts, secret::Secret, secure};
 use ckpt_storage::{Channel, Holder};
 use serde::{Deserialize, Serialize};
 use std::{
@@ -57,10 +57,42 @@ impl Contact {
 }
 
 /// What a command asks of the launcher.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Question {
     Checkpoint { stop: bool },
+    Move(MoveOrder),
     Status,
+}
+
+/// What `ckpt move` asks for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MoveOrder {
+    pub from: String,
+    pub to: String,
+    /// The user to log in as on the new host. By default it is the one on the old host.
+    pub user: Option<String>,
+    pub accepted: Doubts,
+}
+
+/// A move that has succeeded. This is also what `ckpt move --json` prints.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Moved {
+    pub from: String,
+    pub to: String,
+    pub ranks: Vec<Rank>,
+    /// How many bytes of memory were sent while the job ran.
+    pub copied_bytes: u64,
+    pub pause_seconds: f64,
+    pub seconds: f64,
+}
+
+/// A move that is under way.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MoveStatus {
+    pub from: String,
+    pub to: String,
+    /// How much memory has been gone through, in all passes.
+    pub copied_bytes: u64,
 }
 
 /// What the launcher sends back to a command.
@@ -71,6 +103,10 @@ pub enum Answer {
     /// The checkpoint is durable, and the launcher has printed this line about it.
     Complete {
         num: u64,
+        line: String,
+    },
+    Moved {
+        moved: Moved,
         line: String,
     },
     Failed(String),
@@ -84,10 +120,11 @@ pub struct Status {
     pub host: String,
     pub pid: u32,
     pub command: String,
-    /// This is `starting`, `restarting`, `running`, `checkpointing` or `ending`.
+    /// This is `starting`, `restarting`, `running`, `checkpointing`, `moving` or `ending`.
     pub state: String,
     /// What the round under way is doing.
     pub phase: Option<String>,
+    pub moving: Option<MoveStatus>,
     pub nodes: Vec<NodeStatus>,
     /// What ranks on different hosts talk over: `tcp` or `rdma`.
     pub network: String,

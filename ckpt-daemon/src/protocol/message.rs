@@ -7,6 +7,7 @@
 //! Each [`Step`] gets exactly one answer, [`ToLauncher::Done`] or [`ToLauncher::Failed`].
 
 use super::{
+    broadcast::BroadcastId,
     step::{Failure, Step, StepAnswer},
     timing::Timing,
 };
@@ -37,6 +38,8 @@ pub struct Ticket {
     /// The folders that the sandbox shows at their old paths.
     pub folders: FolderMap,
     pub timing: Timing,
+    /// The job has so many nodes that proxies pass broadcasts on.
+    pub has_broadcasts: bool,
     pub verbosity: u8,
 }
 
@@ -57,12 +60,16 @@ pub enum ToProxy {
     CallOff,
     /// The job goes on without this node, so nobody is to wait for it.
     NodeLost(NodeId),
-    /// Every node's [`ToLauncher::Share`], in node order. A lost node's is left out.
+    /// Every node's [`ToLauncher::Share`], in node order. A lost node's is left out, and so are all if all are empty.
     Shared(Vec<ByteBuf>),
     /// Answers [`ToLauncher::Claim`] with the node that stores each chunk.
     Claimed(Vec<NodeId>),
     /// A message for the job root. From `Pause` until `Resume` is answered, the launcher holds these back.
     Job(Down),
+    /// Stands for another of these messages, which the proxy is to fetch.
+    Broadcast(BroadcastId),
+    /// Answers [`ToLauncher::Fetch`] with that message's CBOR, unless all its receivers have it already.
+    Fetched(Option<ByteBuf>),
     /// Answers a heartbeat.
     Heartbeat {
         /// The time on the proxy's clock until which its ranks may run. With `None` the last permit runs out.
@@ -79,6 +86,10 @@ pub enum ToLauncher {
     Share(ByteBuf),
     /// Offers to store these chunks in the round under way, unless another node already has. It is always answered.
     Claim(Vec<ChunkName>),
+    /// Asks for a broadcast. The driver answers it.
+    Fetch(BroadcastId),
+    /// The proxy has a broadcast that was meant for it, which the driver need not keep for it any more.
+    HasFetched(BroadcastId),
     /// A warning for the user.
     Notice(String),
     /// A rank has opened a libfabric provider beneath the stand-in.

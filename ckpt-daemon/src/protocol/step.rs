@@ -5,13 +5,15 @@
 //! - a launch: `SetUp`, `Meet`, `Launch`
 //! - a restart: `SetUp`, `Meet`, `Check`, `Restore`, `Resume`
 //! - a round: `Prepare`, `Pause`, `Freeze`, `Drain`, `Dump`, `Resume`, `Store`
+//! - a move: `SetUp` on the new host, `Introduce`, `CopyAhead` on the old host, a round's steps up to `Drain`,
+//!   `HandOver`, `Arrive` on the new host, and `Switch`
 //!
-//! A round that fails is called off at once. When the step's answers are in, every node gets
+//! A round or a move that fails is called off at once. When the step's answers are in, every node gets
 //! `Resume`, however far it got. To stop after a checkpoint, `Store` follows `Dump`.
 
 use crate::job::{binding::Binding, settings::Settings};
-use ckpt_abi::message::{Rank, World};
-use ckpt_lib::{doubt::Doubts, tcp::Contact};
+use ckpt_abi::message::{NodeId, Rank, World};
+use ckpt_lib::{doubt::Doubts, resource::MoveRole, tcp::Contact};
 use ckpt_storage::{Attempt, Location, NodeImage};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeSet, ffi::OsString, time::Duration};
@@ -92,6 +94,11 @@ steps! {
     Dump(Dump) -> (),
     Resume(Resume) -> Duration,
     Store(Store) -> Stored,
+    Introduce(Introduce) -> (),
+    CopyAhead(CopyAhead) -> u64,
+    HandOver(HandOver) -> Option<NodeImage>,
+    Arrive(Arrive) -> (),
+    Switch(Switch) -> Duration,
     DrainDisk(DrainDisk) -> Result<(), String>,
 }
 
@@ -102,6 +109,9 @@ pub struct SetUp {
     /// The proxy fills this in from `ToProxy::World`.
     #[serde(skip)]
     pub world: World,
+    pub node: NodeId,
+    /// The node is running on another host, and is to move to this one.
+    pub is_arriving: bool,
     pub binding: Binding,
     /// How many ranks earlier nodes have put on this host.
     pub ranks_before: u32,
@@ -163,6 +173,8 @@ pub struct Prepare {
     pub base: Option<NodeImage>,
     /// The job will not go on after this checkpoint.
     pub stop: bool,
+    /// The round is the pause of a move, and takes no checkpoint.
+    pub is_move: bool,
 }
 
 /// Pauses the job root. Every message that the job has sent comes before the answer.
@@ -200,6 +212,36 @@ pub struct Stored {
     pub image: NodeImage,
     pub memory_bytes: u64,
 }
+
+/// Tells all proxies of a move about each other, and proves that they can connect.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Introduce {
+    pub role: MoveRole,
+    /// Random bytes that name the move in the proxies' messages.
+    pub tag: [u8; 32],
+}
+
+/// Sends memory to the new host while the job runs, until little is left. The answer is how many bytes that took.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CopyAhead;
+
+/// Takes the place of `Dump` in a move. A node that leaves sends the rest of its memory, and answers with an image
+/// of all else.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HandOver;
+
+/// Checks the new host and restores the node there, frozen. Up to the answer, the move can still fail and cost nothing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Arrive {
+    pub image: NodeImage,
+    pub accepted: Doubts,
+    /// Names what the move displaces on the new host's own disks.
+    pub label: String,
+}
+
+/// Takes the place of `Resume` once the old host's proxies have been dismissed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Switch;
 
 /// Moves what is on the host's own disk (`--ckpoint-local`) to the prefix, once the job is over.
 /// The stages come in this order. The answer gives the cause if something is still undrained.

@@ -25,10 +25,13 @@ pub fn serve(
         id,
         set_up,
         uplink,
+        contact: Default::default(),
         root_queue,
         prefix: None,
         levels: None,
         uses_stand_in: false,
+        secret: ticket.secret.clone(),
+        moving: None,
         state: ProxyState::Down,
     };
     let outcome = proxy.set_up(ticket, scratch, &coordinator).map(|contact| proxy.set_up.answer(contact));
@@ -58,6 +61,11 @@ impl Proxy {
             Step::Dump(step) => step.answer(self.dump(coordinator)?),
             Step::Resume(step) => step.answer(self.resume(coordinator)?),
             Step::Store(step) => step.answer(self.store(coordinator)?),
+            Step::Introduce(step) => step.answer(self.introduce(&step, coordinator)?),
+            Step::CopyAhead(step) => step.answer(self.copy_ahead(coordinator)?),
+            Step::HandOver(step) => step.answer(self.hand_over(coordinator)?),
+            Step::Arrive(step) => step.answer(permit.change_ranks(|| self.arrive(&step, coordinator), |_| false)?),
+            Step::Switch(step) => step.answer(self.switch(coordinator)?),
             Step::DrainDisk(step) => step.answer(self.drain_disk(step, coordinator)),
         })
     }

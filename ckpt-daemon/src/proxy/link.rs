@@ -1,7 +1,7 @@
 //! The proxy's end of `protocol::link`: it connects again whenever a connection fails or falls silent.
 
 use super::connect::connect_and_authenticate;
-use crate::protocol::link::{self, Frame, Hello, Outbox, Packet, ProxyId, Welcome};
+use crate::protocol::link::{self, Arrivals, Frame, Hello, Outbox, Packet, ProxyId, Welcome};
 use crate::protocol::message::{Callback, ToLauncher, ToProxy};
 use crate::protocol::timing::Timing;
 use ckpt_abi::frame;
@@ -10,7 +10,7 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 use std::io::{self, ErrorKind, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::thread;
 use std::time::Instant;
 
@@ -32,6 +32,8 @@ pub struct Link {
     timing: Timing,
     outgoing: Mutex<Outgoing>,
     is_cut_off: AtomicBool,
+    /// The proxy that the launcher has told this one to get broadcasts from.
+    pub parent: OnceLock<SocketAddr>,
 }
 
 #[derive(Debug, Default)]
@@ -52,17 +54,27 @@ impl Outgoing {
 
 impl Link {
     pub fn new(proxy: ProxyId, launcher: IpAddr, callback: Callback, timing: Timing) -> Self {
-        Self { proxy, launcher, callback, timing, outgoing: Mutex::default(), is_cut_off: AtomicBool::new(false) }
+        Self {
+            proxy,
+            launcher,
+            callback,
+            timing,
+            outgoing: Mutex::default(),
+            is_cut_off: AtomicBool::new(false),
+            parent: OnceLock::new(),
+        }
     }
 
     /// Queues `message`. It never waits, and the job root's windows bound what piles up.
     pub fn send(&self, message: &ToLauncher) {
-        let frame = link::encode_message(message)
+        let frames = link::encode_message(message)
             .or_else(|error| link::encode_message(&ToLauncher::Lost(error.to_string())))
             .expect("a short text can be encoded");
         let mut outgoing = self.outgoing();
-        outgoing.outbox.push(frame.clone());
-        outgoing.write(frame);
+        for frame in frames {
+            outgoing.outbox.push(frame.clone());
+            outgoing.write(frame);
+        }
     }
 
     /// Whether a connection has failed, and no other has been made yet.
@@ -71,12 +83,20 @@ impl Link {
     }
 
     /// Gives each of the launcher's messages to `deliver`, from `stream` and then from the connections after it.
-    pub fn run(&self, mut stream: SecureStream<TcpStream>, mut deliver: impl FnMut(ToProxy)) -> LinkEnd {
-        let mut hello = Hello { proxy: self.proxy, connection: 0, received: 0 };
+    pub fn run(
+        &self,
+        mut stream: SecureStream<TcpStream>,
+        broadcast_port: Option<u16>,
+        mut deliver: impl FnMut(ToProxy),
+    ) -> LinkEnd {
+        let mut hello = Hello { proxy: self.proxy, connection: 0, received: 0, broadcast_port };
+        let mut arrivals = Arrivals::default();
         let mut cut_off_at = Instant::now();
         loop {
             let SecureStream { socket, keys } = stream;
-            let Err(error) = self.serve(&socket, keys, &mut hello, &mut deliver) else { return LinkEnd::Dismissed };
+            let Err(error) = self.serve(&socket, keys, &hello, &mut arrivals, &mut deliver) else {
+                return LinkEnd::Dismissed;
+            };
             tracing::debug!("node {}: the connection to the launcher has failed: {error}", self.proxy.node);
             if error.kind() == ErrorKind::InvalidData {
                 return LinkEnd::Dismissed;
@@ -90,6 +110,7 @@ impl Link {
                 cut_off_at = Instant::now();
             }
             hello.connection += 1;
+            hello.received = arrivals.count;
             stream = match self.reconnect(cut_off_at + self.timing.longest_reconnect()) {
                 Ok(stream) => stream,
                 Err(end) => return end,
@@ -106,7 +127,8 @@ impl Link {
         &self,
         mut stream: &TcpStream,
         keys: Keys,
-        hello: &mut Hello,
+        hello: &Hello,
+        arrivals: &mut Arrivals,
         deliver: &mut impl FnMut(ToProxy),
     ) -> io::Result<()> {
         stream.set_read_timeout(Some(self.timing.reconnect_after()))?;
@@ -115,17 +137,21 @@ impl Link {
         stream.write_all(&encryptor.encrypt(&frame::encode(hello)?))?;
         let mut reader = decryptor.reader(stream);
         match frame::read(&mut reader)?.ok_or(ErrorKind::UnexpectedEof)? {
-            Welcome::Accepted { received } => self.start_writer(stream.try_clone()?, encryptor, received)?,
+            Welcome::Accepted { received, parent } => {
+                if let Some(parent) = parent {
+                    self.parent.get_or_init(|| parent);
+                }
+                self.start_writer(stream.try_clone()?, encryptor, received)?;
+            }
             Welcome::Dismissed => return Ok(()),
         }
         self.is_cut_off.store(false, Relaxed);
         while let Some(packet) = frame::read(&mut reader)? {
             match packet {
                 Packet::Received(count) => self.outgoing().outbox.acknowledge(count),
-                Packet::Message(message) => {
-                    hello.received += 1;
-                    deliver(message);
-                    if let Some(frame) = link::acknowledgement(hello.received) {
+                packet => {
+                    arrivals.add(packet)?.into_iter().for_each(&mut *deliver);
+                    if let Some(frame) = link::acknowledgement(arrivals.count) {
                         self.outgoing().write(frame);
                     }
                 }

@@ -3,11 +3,12 @@
 //! `ckpt proxy` is started once on each host and forks a proxy for each node there. Under
 //! checkpoints a proxy is pid 1 of its node's sandbox, so nothing of the job can outlive it.
 //!
-//! `dispatch` maps each step to a function in `startup` or `round`, and `state` says which steps may follow which.
+//! `dispatch` maps each step to a function in `startup`, `round` or `moving`, and `state` says which steps may follow which.
 //! `uplink` talks to the launcher over `link`, and `permit` suspends the ranks while the launcher is out of reach.
 
 #![forbid(unsafe_code)]
 
+mod broadcasts;
 mod connect;
 mod dispatch;
 mod error;
@@ -15,6 +16,8 @@ mod fabric;
 mod folders;
 mod fork;
 mod link;
+mod moving;
+mod peers;
 mod permit;
 mod prefix_watch;
 mod root_link;

@@ -22,12 +22,16 @@ impl Proxy {
         let job = self.state.running_job()?;
         job.end_round();
         let levels = self.levels.as_ref().ok_or(StepError::OutOfTurn)?;
-        let mut image = levels.writer(step.attempt, step.base.as_ref(), coordinator)?;
-        if self.shares_chunks() {
+        let mut image = match self.prefix.as_ref().filter(|_| step.is_move) {
+            Some(prefix) => prefix.writer(step.attempt, self.id, step.base.as_ref())?,
+            None => levels.writer(step.attempt, step.base.as_ref(), coordinator)?,
+        };
+        self.moving.take_if(|_| !step.is_move);
+        if self.shares_chunks() && !step.is_move {
             image.share_chunks(Box::new(coordinator.clone()));
         }
-        // A job that stops gains nothing by a short pause, and may have little time.
-        let copy_bytes = if step.stop { 0 } else { self.bytes_for_copies()? };
+        // A job that stops gains nothing by a short pause, and may have little time. A move stores all in its pause.
+        let copy_bytes = if step.stop || step.is_move { 0 } else { self.bytes_for_copies()? };
         let job = self.state.running_job()?;
         let alarm = job.memory_guard.insert(MemoryGuard::start(copy_bytes)?).alarm.clone();
         let budget = MemoryBudget::with_alarm(copy_bytes, alarm);
@@ -72,7 +76,8 @@ impl Proxy {
             return self.resume_restored(coordinator);
         }
         let job = self.state.running_job()?;
-        let pause = resume_node(&mut job.node, &self.uplink.permit, coordinator)?;
+        job.node.resume_resources(coordinator)?;
+        let pause = thaw_node(&mut job.node, &self.uplink.permit, coordinator)?;
         job.link.resume()?;
         let round_has_failed = job.unstored_dump.as_ref().is_none_or(Progress::is_called_off);
         if round_has_failed {
@@ -124,14 +129,14 @@ impl Proxy {
 }
 
 impl RunningJob {
-    fn end_round(&mut self) {
+    pub(super) fn end_round(&mut self) {
         self.unstored_dump = None;
         self.memory_guard = None;
         self.node.end_round();
     }
 
     /// Does a part of the round that takes memory, and that is called off if memory runs short.
-    fn guarded<T>(
+    pub(super) fn guarded<T>(
         &mut self,
         coordinator: &StepCoordinator,
         work: impl FnOnce(&mut RunningNode, &StepCoordinator) -> anyhow::Result<T>,
@@ -148,8 +153,7 @@ impl RunningJob {
 }
 
 /// Resuming the network may wait for other nodes beyond the end of the permit, so the thaw asks for one anew.
-pub fn resume_node(node: &mut RunningNode, permit: &Permit, coordinator: &StepCoordinator) -> anyhow::Result<Duration> {
-    node.resume_resources(coordinator)?;
+pub fn thaw_node(node: &mut RunningNode, permit: &Permit, coordinator: &StepCoordinator) -> anyhow::Result<Duration> {
     permit.change_ranks(|| node.thaw(), |_| true)?;
     node.after_thaw(coordinator)
 }

@@ -16,6 +16,7 @@ use ckpt_abi::message::{Launch, Rank, ToRoot};
 use ckpt_abi::paths;
 use ckpt_lib::criu::Criu;
 use ckpt_lib::doubt::Doubt;
+use ckpt_lib::fabric::NetworkPlan;
 use ckpt_lib::files::Policy;
 use ckpt_lib::gpu::{GpuConfig, VISIBLE_DEVICES_VARIABLE};
 use ckpt_lib::job_root::{self, ProxyEnds};
@@ -40,7 +41,7 @@ impl Proxy {
         let SetUp { world, settings, prefix, image, .. } = &*self.set_up;
         let shown = prefix.as_ref().map(|(location, _)| super::folders::show(&ticket.folders, location, &self.uplink));
         let location = shown.transpose()?;
-        if image.is_none() {
+        if image.is_none() && !self.set_up.is_arriving {
             programs::check(world, self.id)?;
             cpu_baseline::check_this_host(world)?;
         }
@@ -66,6 +67,7 @@ impl Proxy {
             None => None,
         };
         self.state = ProxyState::Listening { criu, network: Box::new(network), saved };
+        self.contact = contact.clone();
         Ok(contact)
     }
 
@@ -86,6 +88,11 @@ impl Proxy {
             }
             _ => return Err(StepError::OutOfTurn),
         };
+        self.make_resources(plan)
+    }
+
+    /// Follows the meeting of the nodes.
+    pub(super) fn make_resources(&mut self, plan: NetworkPlan) -> Result<(), StepError> {
         self.uses_stand_in = plan.uses_stand_in();
         let store = self.prefix.clone().ok_or(StepError::OutOfTurn)?;
         let (criu, network, saved) = match take(&mut self.state) {
@@ -165,6 +172,9 @@ impl Proxy {
             other => return self.out_of_turn(other),
         };
         let (pipes, job_root_ends) = job_root::pipes()?;
+        if self.set_up.is_arriving {
+            job_root_ends.set_link_nonblocking()?;
+        }
         let node = checked.restore(job_root_ends, &rank_cpus, label, coordinator)?;
         self.state = ProxyState::Restored(Box::new(node), pipes);
         Ok(())
@@ -174,12 +184,20 @@ impl Proxy {
     pub fn resume_restored(&mut self, coordinator: &StepCoordinator) -> Result<Duration, StepError> {
         // The node stays in the state if this fails, as the other nodes may still be talking to its network.
         let ProxyState::Restored(node, _) = &mut self.state else { return Err(StepError::OutOfTurn) };
-        let pause = super::round::resume_node(node, &self.uplink.permit, coordinator)?;
+        node.resume_resources(coordinator)?;
+        self.thaw_restored(coordinator)
+    }
+
+    /// The second half of [`Self::resume_restored`].
+    pub(super) fn thaw_restored(&mut self, coordinator: &StepCoordinator) -> Result<Duration, StepError> {
+        let ProxyState::Restored(node, _) = &mut self.state else { return Err(StepError::OutOfTurn) };
+        let pause = super::round::thaw_node(node, &self.uplink.permit, coordinator)?;
         let (mut node, pipes) = match take(&mut self.state) {
             ProxyState::Restored(node, pipes) => (node, pipes),
             other => return self.out_of_turn(other),
         };
-        let link = self.open_link(pipes, ToRoot::Resume { restarted: true });
+        // After a move the launcher is the same, and so are the job's input and its unacknowledged output.
+        let link = self.open_link(pipes, ToRoot::Resume { restarted: !self.set_up.is_arriving });
         node.end_round();
         self.state = ProxyState::running(node, link);
         Ok(pause)

@@ -1,6 +1,7 @@
 //! What a proxy holds, which depends on how far its node has got.
 
 use super::error::StepError;
+use super::moving::PendingMove;
 use super::root_link::{RootLink, RootQueue};
 use super::tier::Levels;
 use super::uplink::{StepCoordinator, Uplink};
@@ -8,16 +9,19 @@ use crate::protocol::step::SetUp;
 use ckpt_abi::message::{NodeId, Rank};
 use ckpt_lib::memory::MemoryGuard;
 use ckpt_lib::node::{CheckedNode, EmptyNode, RunningNode, SavedNode};
-use ckpt_lib::{criu::Criu, job_root::ProxyEnds, tcp::Network};
+use ckpt_lib::tcp::Contact;
+use ckpt_lib::{criu::Criu, job_root::ProxyEnds, secret::Secret, tcp::Network};
 use ckpt_storage::Store;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-/// One node's proxy. Its steps are in `startup.rs` and `round.rs`.
+/// One node's proxy. Its steps are in `startup.rs`, `round.rs` and `moving.rs`.
 pub struct Proxy {
     pub id: NodeId,
     pub set_up: Box<SetUp>,
     pub uplink: Arc<Uplink>,
+    /// How the other proxies reach this one. It is known once the node has been set up.
+    pub contact: Contact,
     pub root_queue: RootQueue,
     /// The prefix, once it is open. It outlasts a failed step, so that CRIU's log can be kept there.
     pub prefix: Option<Store>,
@@ -25,6 +29,10 @@ pub struct Proxy {
     pub levels: Option<Levels>,
     /// Whether ranks get the stand-in libfabric. This is known once the nodes have met.
     pub uses_stand_in: bool,
+    /// The session's secret, by which proxies admit each other.
+    pub secret: Secret,
+    /// This exists from the start of a move until its success, or the next round.
+    pub moving: Option<PendingMove>,
     pub state: ProxyState,
 }
 
@@ -34,6 +42,7 @@ pub struct Proxy {
 /// under --no-ckpoint:  Unsandboxed ─Launch→ RunningUnsandboxed
 /// a launch:            Listening ─Meet→ ReadyToLaunch ─Launch→ Running
 /// a restart:           Listening ─Meet→ ReadyToCheck ─Check→ Checked ─Restore→ Restored ─Resume→ Running
+/// a move's new host:   Listening ─Introduce→ Listening ─Arrive→ Restored ─Switch→ Running
 /// ```
 #[derive(Default)]
 pub enum ProxyState {

@@ -1,5 +1,6 @@
 //! What the proxy says to the launcher, and where the launcher's messages go. The process ends with the link.
 
+use super::broadcasts::Broadcasts;
 use super::connect::reach_launcher;
 use super::link::{Link, LinkEnd};
 use super::permit::Permit;
@@ -9,8 +10,10 @@ use crate::protocol::message::{Ticket, ToLauncher, ToProxy};
 use crate::protocol::step::Step;
 use crate::protocol::timing::Timing;
 use anyhow::Result;
+use ckpt_abi::frame;
 use ckpt_abi::message::{NodeId, ToRoot};
 use ckpt_lib::coordinator::{AllGather, CalledOff, Membership, Notices, Progress};
+use ckpt_lib::listener::Listener;
 use ckpt_lib::memory::Alarm;
 use ckpt_lib::secure::SecureStream;
 use ckpt_lib::this_process::wait_for_signal;
@@ -34,7 +37,7 @@ pub struct Uplink {
     pub folders: FolderMap,
     pub timing: Timing,
     pub permit: Arc<Permit>,
-    link: Link,
+    link: Arc<Link>,
     /// How many times any step has reported progress.
     progress: AtomicU64,
     /// How many bytes the round or restart under way has moved.
@@ -52,6 +55,7 @@ pub struct StepCoordinator {
     uplink: Arc<Uplink>,
     /// The uplink's count of call-offs when the step arrived.
     call_offs_before: u64,
+    node: NodeId,
     /// The results of the step's all-gathers. A call-off closes the channel.
     gathered: Receiver<Vec<ByteBuf>>,
     /// The step counts as called off once this is raised, too.
@@ -76,7 +80,7 @@ pub fn connect(
         folders: ticket.folders.clone(),
         timing: ticket.timing,
         permit,
-        link: Link::new(proxy, stream.socket.peer_addr()?.ip(), ticket.callback.clone(), ticket.timing),
+        link: Arc::new(Link::new(proxy, stream.socket.peer_addr()?.ip(), ticket.callback.clone(), ticket.timing)),
         progress: AtomicU64::default(),
         bytes: AtomicU64::default(),
         call_offs: AtomicU64::default(),
@@ -87,8 +91,18 @@ pub fn connect(
     let sender = Arc::clone(&uplink);
     thread::spawn(move || sender.send_heartbeats());
 
+    let (fetched_sender, fetched) = unbounded();
+    let broadcasts = Broadcasts::new(ticket, Arc::clone(&uplink.link), fetched);
+    let listener = ticket.has_broadcasts.then(|| broadcasts.listen()).transpose()?;
+    let (message_sender, messages) = unbounded();
+    let deliverer = Arc::clone(&uplink);
+    thread::spawn(move || {
+        let whole = messages.into_iter().map(|message| deliverer.fetch_if_broadcast(message, &broadcasts));
+        deliverer.deliver(whole, &steps, &to_root, &owners_sender);
+    });
+
     let receiver = Arc::clone(&uplink);
-    thread::spawn(move || match receiver.receive(stream, &steps, &to_root, &owners_sender) {
+    thread::spawn(move || match receiver.receive(stream, listener.as_ref(), &message_sender, &fetched_sender) {
         LinkEnd::Dismissed => super::exit(),
         LinkEnd::Unreachable => {
             let waited = humantime::format_duration(receiver.timing.longest_reconnect());
@@ -131,24 +145,50 @@ impl Uplink {
         }
     }
 
-    /// Passes the launcher's messages on until the link ends.
+    /// Reads until the link ends. It never waits for a broadcast, as the permit must be renewed meanwhile.
     fn receive(
-        self: &Arc<Self>,
+        &self,
         stream: SecureStream<TcpStream>,
+        for_children: Option<&Listener>,
+        messages: &Sender<ToProxy>,
+        fetched: &Sender<Option<ByteBuf>>,
+    ) -> LinkEnd {
+        // The threads that read these queues end only with the process.
+        self.link.run(stream, for_children.map(Listener::port), |message| match message {
+            ToProxy::Heartbeat { permit_until } => self.permit.extend(permit_until.unwrap_or_default()),
+            ToProxy::Fetched(bytes) => drop(fetched.send(bytes)),
+            message => drop(messages.send(message)),
+        })
+    }
+
+    fn fetch_if_broadcast(&self, message: ToProxy, broadcasts: &Broadcasts) -> ToProxy {
+        let ToProxy::Broadcast(id) = message else { return message };
+        // The launcher keeps a broadcast for each receiver that it has not dismissed.
+        let Some(bytes) = broadcasts.fetch(id) else { super::exit() };
+        self.send(&ToLauncher::HasFetched(id));
+        frame::from_bytes(&bytes).unwrap_or_else(|error| super::exit_saying(format!("a broadcast is garbled: {error}")))
+    }
+
+    /// Passes the launcher's messages on, in order.
+    fn deliver(
+        self: &Arc<Self>,
+        messages: impl Iterator<Item = ToProxy>,
         steps: &Sender<(Step, StepCoordinator)>,
         to_root: &Sender<ToRoot>,
         chunk_owners: &Sender<Vec<NodeId>>,
-    ) -> LinkEnd {
+    ) {
         let mut world = Default::default();
+        let mut node = self.proxy.node;
         let mut gathering: Option<Sender<_>> = None;
         // A queue that is closed has lost its reader to a failure, which has been reported.
-        self.link.run(stream, |message| match message {
+        messages.for_each(|message| match message {
             ToProxy::World(sent) => world = *sent,
             ToProxy::Step(mut step) => {
                 if let Step::SetUp(set_up) = &mut step {
                     set_up.world = std::mem::take(&mut world);
+                    node = set_up.node;
                 }
-                if matches!(step, Step::Prepare(_) | Step::Restore(_)) {
+                if matches!(step, Step::Prepare(_) | Step::Restore(_) | Step::Introduce(_)) {
                     self.bytes.store(0, Relaxed);
                 }
                 let (sender, gathered) = unbounded();
@@ -156,7 +196,7 @@ impl Uplink {
                 let call_offs_before = self.call_offs.load(Relaxed);
                 let _ = steps.send((
                     step,
-                    StepCoordinator { uplink: Arc::clone(self), call_offs_before, gathered, memory_alarm: None },
+                    StepCoordinator { uplink: Arc::clone(self), call_offs_before, node, gathered, memory_alarm: None },
                 ));
             }
             ToProxy::CallOff => {
@@ -175,8 +215,8 @@ impl Uplink {
                 let _ = to_root.send(ToRoot::Job(message));
             }
             ToProxy::NodeLost(node) => self.lost_nodes.lock().expect("no thread panics with it locked").push(node),
-            ToProxy::Heartbeat { permit_until } => self.permit.extend(permit_until.unwrap_or_default()),
-        })
+            ToProxy::Broadcast(_) | ToProxy::Fetched(_) | ToProxy::Heartbeat { .. } => {}
+        });
     }
 }
 
@@ -230,7 +270,7 @@ impl ChunkClaims for StepCoordinator {
 
 impl Membership for StepCoordinator {
     fn this_node(&self) -> NodeId {
-        self.uplink.proxy.node
+        self.node
     }
 
     fn is_lost(&self, node: NodeId) -> bool {

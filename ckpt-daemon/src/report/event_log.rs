@@ -1,6 +1,6 @@
 //! The entries of `notes/events.jsonl`. Scripts read them, so their keys stay as they are.
 
-use super::{notices, problems, wording};
+use super::{moves, notices, problems, wording};
 use crate::{
     job::EXIT_FAILED,
     supervisor::notice::{Notice, OutageNotice},
@@ -30,6 +30,15 @@ pub fn entry(notice: &Notice, prefix: &Location, slurm_job: Option<String>) -> O
         }),
         Notice::CheckpointFailed(failure) => json!({
             "event": "checkpoint_failed", "num": failure.num, "cause": notices::failure_reason(&failure.reason, prefix),
+        }),
+        Notice::Moved(summary) => {
+            let mut entry = json!(moves::for_scripts(summary));
+            entry["event"] = json!("move");
+            entry
+        }
+        Notice::MoveFailed(failure) => json!({
+            "event": "move_failed", "from": failure.order.from, "to": failure.order.to,
+            "cause": notices::failure_reason(&failure.reason, prefix),
         }),
         Notice::SessionFailed { fault, lost_hosts } => {
             json!({ "event": "failure", "cause": problems::fault(fault, prefix), "lost_hosts": lost_hosts })

@@ -3,6 +3,7 @@
 pub mod bar;
 pub mod event_log;
 pub mod logging;
+mod moves;
 pub mod notices;
 pub mod problems;
 mod resuming;

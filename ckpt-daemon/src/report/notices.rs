@@ -47,6 +47,8 @@ pub fn message(notice: &Notice, prefix: &Location) -> Option<Message> {
              for another job, name another prefix with --ckpoint-prefix",
             resuming::variables(names)
         )),
+        Notice::Moved(summary) => Info(super::moves::moved(summary)),
+        Notice::MoveFailed(failure) => Warning(super::moves::move_failed(failure, prefix)),
         Notice::FolderMoved { old, new } => {
             Info(format!("the job goes on in {}, which it sees as {}", new.display(), old.display()))
         }

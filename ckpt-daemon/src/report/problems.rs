@@ -25,6 +25,9 @@ fn problem(problem: &Problem, prefix: &Location) -> String {
         &Problem::RoundStalled(stalled, waited) => {
             format!("no progress for {} while {}", format_duration(waited), phase(stalled))
         }
+        Problem::NotAHostOfTheJob(hosts) => format!("the job has no ranks there, but on {}", wording::hosts(hosts)),
+        Problem::MoveToSameHost => "the two hosts are the same".into(),
+        Problem::StopComesFirst => "the job must take a checkpoint and stop".into(),
         Problem::DrainStalled(hosts, waited) => {
             format!("{} made no progress for {}", wording::hosts(hosts), format_duration(*waited))
         }
@@ -123,6 +126,10 @@ pub fn startup_step(step: StartupStep) -> &'static str {
 
 pub fn phase(phase: Phase) -> &'static str {
     match phase {
+        Phase::SetUpNewHost => "setting the new host up",
+        Phase::Introduce => "connecting the new host",
+        Phase::CopyAhead => "copying memory",
+        Phase::Arrive => "restoring on the new host",
         Phase::Prepare => "preparing",
         Phase::Pause => "pausing",
         Phase::Freeze => "freezing",

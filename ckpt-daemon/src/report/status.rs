@@ -1,6 +1,6 @@
 //! The words for what a launcher is doing or would do: answers to commands, progress, and a dry run.
 
-use super::{notices, problems, wording};
+use super::{moves, notices, problems, wording};
 use crate::{
     protocol::{
         address,
@@ -14,6 +14,8 @@ pub fn answer(reply: Reply, prefix: &Location) -> Answer {
     match reply {
         Reply::Complete(summary) => Answer::Complete { num: summary.num, line: notices::checkpoint_complete(&summary) },
         Reply::Failed(failure) => Answer::Failed(notices::checkpoint_failed(&failure, prefix)),
+        Reply::Moved(summary) => Answer::Moved { moved: moves::for_scripts(&summary), line: moves::moved(&summary) },
+        Reply::MoveFailed(failure) => Answer::Failed(moves::move_failed(&failure, prefix)),
         Reply::Blocked(stuck) => {
             Answer::Failed(format!("no checkpoint can be taken: {}", notices::stuck_round(&stuck, prefix)))
         }
@@ -28,6 +30,7 @@ fn status(job: JobStatus) -> Status {
         JobStage::Restarting => "restarting",
         JobStage::Running => "running",
         JobStage::Checkpointing => "checkpointing",
+        JobStage::Moving => "moving",
         JobStage::Ending => "ending",
     };
     let node = |NodeReport { host, living_ranks, lost }| NodeStatus { host, ranks: living_ranks, lost };
@@ -37,6 +40,7 @@ fn status(job: JobStatus) -> Status {
         command: wording::command_line(&job.command),
         state: state.into(),
         phase: job.phase.map(|phase| problems::phase(phase).into()),
+        moving: job.moving,
         nodes: job.nodes.into_iter().map(node).collect(),
         network: wording::network(job.provider.as_ref()).into(),
         provider: job.provider.map(|provider| provider.name),

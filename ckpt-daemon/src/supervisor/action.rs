@@ -116,6 +116,8 @@ pub enum StoreAction {
 pub enum ProxyAction {
     /// Begins a session: opens a new port with a new secret, and spawns the starters.
     Start(Box<ProxyLaunch>),
+    /// Adds proxies to the session, for a move. They are named by numbers that no node has.
+    StartMore(Box<ProxyLaunch>),
     /// Sends a message. One for a proxy that has no connection waits for the next.
     Send(Vec<NodeId>, ToProxy),
     /// Closes our side of a node's connection, at which its proxy ends. One that has not connected is turned away.
@@ -193,6 +195,7 @@ pub struct RankOutput {
 pub enum ProgressAction {
     BeginRestart(u64),
     BeginCheckpoint(u64),
+    BeginMove,
     Update { activity: Activity, bytes: u64, expected_bytes: u64 },
     End,
 }

@@ -43,7 +43,9 @@ impl StepBarrier {
     /// The all-gather's parts in node order, once every node that is still at work has given one.
     pub fn take_gathered(&mut self) -> Option<Vec<ByteBuf>> {
         let is_whole = !self.parts.is_empty() && self.parts.len() == self.pending.len();
-        is_whole.then(|| std::mem::take(&mut self.parts).into_values().collect())
+        let parts: Vec<ByteBuf> = is_whole.then(|| std::mem::take(&mut self.parts))?.into_values().collect();
+        // A plain barrier has only empty parts, which nobody reads.
+        Some(if parts.iter().all(|part| part.is_empty()) { Vec::new() } else { parts })
     }
 
     /// Any node's progress counts for all, since a node that waits for a slow one makes none.
@@ -57,6 +59,10 @@ impl StepBarrier {
 
     pub fn is_complete(&self) -> bool {
         self.pending.is_empty()
+    }
+
+    pub fn pending(&self) -> impl Iterator<Item = NodeId> {
+        self.pending.iter().copied()
     }
 
     /// The nodes that hold the step up. One that waits for them in an all-gather is not among them.

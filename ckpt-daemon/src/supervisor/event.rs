@@ -118,6 +118,8 @@ pub enum SessionEvent {
     BranchNoted,
     /// Answers `OutputAction::Restore` in a rollback.
     OutputRolledBack(IoResult<()>),
+    /// The driver cannot carry out `ProxyAction::StartMore`.
+    NewHostFailed(String),
     /// The driver cannot carry out an action without which the session cannot go on.
     Failed(String),
 }
@@ -135,7 +137,8 @@ pub struct BegunAttempt {
 /// An event from the proxies' sockets, or from the processes that start the proxies.
 #[derive(Debug)]
 pub enum ProxyEvent {
-    /// Answers `ProxyAction::Start`, before any other event. Later events name a starter by its index in this list.
+    /// Answers `ProxyAction::Start` and `StartMore`, before any other event. Later events name a starter by its index
+    /// among all of the session's.
     StartersSpawned(Vec<StarterInfo>),
     /// A proxy has made its first connection. `is_remote` is false if it runs on the launcher's host.
     Connected {
@@ -149,6 +152,16 @@ pub enum ProxyEvent {
     /// A starter has written a line to its stderr.
     StarterLine(usize, String),
     StarterEnded(usize, Option<ExitStatus>),
+}
+
+impl ProxyEvent {
+    /// The proxy that the event is from, if any.
+    pub fn proxy_mut(&mut self) -> Option<&mut NodeId> {
+        match self {
+            Self::Connected { node, .. } | Self::Message(node, _) | Self::Disconnected(node, _) => Some(node),
+            Self::StartersSpawned(_) | Self::WitnessAnswered | Self::StarterLine(..) | Self::StarterEnded(..) => None,
+        }
+    }
 }
 
 /// A process that starts proxies: `ckpt proxy` itself, ssh or srun.

@@ -22,6 +22,7 @@
 //! | the steps of a launch and a restart | `session::startup` |
 //! | the steps of a checkpoint | `round`, `session::rounds` |
 //! | what a checkpoint's success or failure means | `session::round_outcome`, `history` |
+//! | the steps of a move, and what its outcome means | `round::moving`, `session::moves` |
 //! | what the end of a rank or a node means | `session::ranks` |
 //! | when a node is lost, and when its ranks have surely stopped | `proxies` |
 //! | an outage of the launcher's own network | `outage` |
@@ -43,6 +44,7 @@ mod outage;
 mod placement;
 pub mod problem;
 mod proxies;
+mod proxy_numbers;
 mod recovery;
 mod requests;
 pub mod round;
@@ -152,7 +154,7 @@ impl Supervisor {
             (Event::Signal(signal), Stage::Ending(ending)) => ending.on_signal(signal, context),
 
             (Event::Command(command, Question::Status), _) => self.status_commands.push(command),
-            (Event::Command(command, Question::Checkpoint { .. }), Stage::Ending(ending)) => {
+            (Event::Command(command, _), Stage::Ending(ending)) => {
                 ending.on_checkpoint_command(command, context);
             }
             (Event::Command(command, Question::Checkpoint { stop }), _) => {
@@ -160,6 +162,8 @@ impl Supervisor {
                 request.commands.push(command);
                 request.stop |= stop;
             }
+
+            (Event::Command(command, Question::Move(order)), _) => context.requests.moves.push_back((command, order)),
 
             (Event::Stdin { offset, bytes: Ok(bytes) }, _) => context.stdin.receive(offset, bytes),
             (Event::Stdin { bytes: Err(cause), .. }, _) => self.on_stdin_error(cause),
@@ -292,6 +296,7 @@ impl Supervisor {
 
     fn after_session(&mut self, result: SessionResult) -> Stage {
         let context = &mut self.context;
+        self.recovery.note_moves(result.moves);
         let conclusion = match result.end {
             SessionEnd::Exit(status) => {
                 if status != 0 && context.interrupts > Interrupts::None && context.takes_checkpoints() {
@@ -341,6 +346,7 @@ impl Supervisor {
             command: Vec::new(),
             stage: JobStage::Ending,
             phase: None,
+            moving: None,
             nodes: Vec::new(),
             running_for: context.now() - context.began,
             restarts: context.restarts,

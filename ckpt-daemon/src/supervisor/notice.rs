@@ -5,7 +5,10 @@ use super::{
     round::Phase,
     same_job::JobDifference,
 };
-use crate::protocol::message::ProviderInUse;
+use crate::protocol::{
+    command::{MoveOrder, MoveStatus},
+    message::ProviderInUse,
+};
 use crate::{
     folders::{FolderDoubt, FolderMap},
     job::{CommandLine, EXIT_FAILED, EXIT_TIMED_OUT, JobMismatch, OutputLengths},
@@ -49,6 +52,8 @@ pub enum Notice {
         cause: String,
         retried_for: Option<Duration>,
     },
+    Moved(MoveSummary),
+    MoveFailed(MoveFailure),
     Launched {
         command: CommandLine,
         hosts: BTreeSet<String>,
@@ -257,7 +262,26 @@ pub struct CheckpointFailure {
     pub reason: FailureReason,
 }
 
-/// Why a checkpoint has failed.
+/// A move that has succeeded.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MoveSummary {
+    pub order: MoveOrder,
+    pub ranks: Vec<Rank>,
+    /// How many bytes of memory were sent while the job ran.
+    pub copied_bytes: u64,
+    pub pause: Duration,
+    pub total: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct MoveFailure {
+    pub order: MoveOrder,
+    pub reason: FailureReason,
+    /// The new host had taken over when the failure came.
+    pub has_switched: bool,
+}
+
+/// Why a checkpoint or a move has failed.
 #[derive(Clone, Debug, PartialEq)]
 pub enum FailureReason {
     Problems { problems: HostProblems, job_goes_on: bool },
@@ -278,6 +302,8 @@ pub struct StuckRound {
 pub enum Reply {
     Complete(CheckpointSummary),
     Failed(CheckpointFailure),
+    Moved(MoveSummary),
+    MoveFailed(MoveFailure),
     /// No round can begin, since the last one cannot end.
     Blocked(StuckRound),
     JobEndedFirst,
@@ -298,6 +324,7 @@ pub struct JobStatus {
     pub stage: JobStage,
     /// The phase of the round under way.
     pub phase: Option<Phase>,
+    pub moving: Option<MoveStatus>,
     pub nodes: Vec<NodeReport>,
     pub provider: Option<ProviderInUse>,
     pub running_for: Duration,
@@ -315,6 +342,7 @@ pub enum JobStage {
     Restarting,
     Running,
     Checkpointing,
+    Moving,
     Ending,
 }
 

@@ -52,6 +52,18 @@ impl Placement {
         Ok(())
     }
 
+    /// The host that has been left is not used again, as it is failing or wanted back.
+    pub fn note_move(&mut self, from: &str, to: &Host) {
+        for host in self.assigned.values_mut().filter(|host| host.name == from) {
+            host.clone_from(to);
+        }
+        let is_neither = |host: &Host| host.name != from && host.name != to.name;
+        self.usable.retain(is_neither);
+        self.spares.retain(is_neither);
+        self.lost.retain(is_neither);
+        self.usable.push(to.clone());
+    }
+
     /// The hosts in use that may well be dead: spares, and those that were lost before.
     pub fn suspect_hosts(&self) -> BTreeSet<String> {
         let Some(survivors) = &self.survivors else { return BTreeSet::new() };

@@ -21,6 +21,11 @@ pub enum Problem {
     PrefixSilent(Duration),
     /// A rank has been in a critical section for this long.
     HeldOff(Rank, Duration),
+    /// A move names a host that has no node. These are the job's hosts.
+    NotAHostOfTheJob(Vec<String>),
+    MoveToSameHost,
+    /// The job must take a checkpoint and stop, which comes before a move.
+    StopComesFirst,
     ProxyEnded,
     ProxyGarbled(String),
     ProxySilent(Duration),

@@ -9,6 +9,7 @@ use super::{
     event::{Disconnection, ProxyEvent, StarterInfo},
     outage::{HostsInUse, OutageVerdict, OutageWatch},
     problem::{HostProblems, NodeProblem, Problem},
+    proxy_numbers::{ProxyNumbers, is_spare},
 };
 use crate::{
     job::Host,
@@ -76,6 +77,19 @@ struct Proxy {
 }
 
 impl Proxy {
+    fn new(host: &Host, now: Instant) -> Self {
+        Self {
+            host: host.name.clone(),
+            is_remote: false,
+            connection: Connection::Awaited,
+            is_in_use: true,
+            last_heard: now,
+            last_permit: None,
+            fenced_at: now,
+            unanswered: VecDeque::new(),
+        }
+    }
+
     /// Pairs an answer with the step that it must belong to. Returns false if it does not.
     fn pair_answer(&mut self, message: &ToLauncher) -> bool {
         match message {
@@ -99,6 +113,7 @@ struct Starter {
 #[derive(Debug)]
 pub struct ProxySet {
     proxies: BTreeMap<NodeId, Proxy>,
+    numbers: ProxyNumbers,
     /// This is `None` until the driver has spawned them.
     starters: Option<Vec<Starter>>,
     lost: BTreeSet<NodeId>,
@@ -124,18 +139,9 @@ impl ProxySet {
         connect_timeout: Duration,
         now: Instant,
     ) -> Self {
-        let proxy = |host: &Host| Proxy {
-            host: host.name.clone(),
-            is_remote: false,
-            connection: Connection::Awaited,
-            is_in_use: true,
-            last_heard: now,
-            last_permit: None,
-            fenced_at: now,
-            unanswered: VecDeque::new(),
-        };
         Self {
-            proxies: hosts.iter().map(|(&node, host)| (node, proxy(host))).collect(),
+            proxies: hosts.iter().map(|(&node, host)| (node, Proxy::new(host, now))).collect(),
+            numbers: ProxyNumbers::default(),
             starters: None,
             lost: BTreeSet::new(),
             unconnected: hosts.len(),
@@ -158,13 +164,13 @@ impl ProxySet {
         HostProblems(problems.into_iter().map(|(node, problem)| (node.map(|node| self.host(node)), problem)).collect())
     }
 
-    pub fn lost(&self) -> &BTreeSet<NodeId> {
-        &self.lost
+    pub fn lost_nodes(&self) -> impl Iterator<Item = NodeId> {
+        self.lost.iter().copied().filter(|&node| !is_spare(node))
     }
 
     /// Whether a proxy was lost after it had connected.
     pub fn has_lost_a_connected_proxy(&self) -> bool {
-        self.lost.iter().any(|node| self.proxies[node].connection != Connection::NeverOpened)
+        self.lost_nodes().any(|node| self.proxies[&node].connection != Connection::NeverOpened)
     }
 
     /// Sends `message` to those of `nodes` that are in use.
@@ -177,15 +183,63 @@ impl ProxySet {
             true
         });
         if !nodes.is_empty() {
-            context.proxy(ProxyAction::Send(nodes, message));
+            context.proxy(ProxyAction::Send(self.for_driver(nodes), message));
         }
     }
 
+    /// Sends `message` to every proxy that serves a node.
     pub fn send_to_all(&mut self, message: ToProxy, context: &mut Context) {
-        self.send(self.proxies.keys().copied().collect(), message, context);
+        self.send(self.proxies.keys().copied().filter(|&node| !is_spare(node)).collect(), message, context);
     }
 
-    pub fn handle(&mut self, event: ProxyEvent, context: &mut Context) -> Vec<ProxyUpdate> {
+    fn for_driver(&self, nodes: Vec<NodeId>) -> Vec<NodeId> {
+        nodes.into_iter().map(|node| self.numbers.for_driver(node)).collect()
+    }
+
+    /// Expects a proxy on `host` that serves no node yet, and returns its number.
+    pub fn add_spare(&mut self, host: &Host, now: Instant) -> NodeId {
+        let spare = self.numbers.new_spare();
+        self.proxies.insert(spare, Proxy::new(host, now));
+        self.unconnected += 1;
+        self.last_connect = now;
+        spare
+    }
+
+    /// Has `spare` serve `node`, and tells the proxy that has done so to end. That one's ranks must be frozen.
+    pub fn replace(&mut self, node: NodeId, spare: NodeId, context: &mut Context) {
+        self.numbers.swap(node, spare);
+        swap_keys(&mut self.proxies, node, spare);
+        swap_keys(&mut self.broken, node, spare);
+        for number in self.starters.iter_mut().flatten().flat_map(|starter| &mut starter.info.nodes) {
+            *number =
+                [(node, spare), (spare, node)].iter().find(|(old, _)| old == number).map_or(*number, |pair| pair.1);
+        }
+        self.dismiss_spare(spare, context);
+    }
+
+    /// Tells a proxy that serves no node to end. Its ranks are frozen, and it is never told to thaw them.
+    pub fn dismiss_spare(&mut self, spare: NodeId, context: &mut Context) {
+        let Some(proxy) = self.proxies.get_mut(&spare) else { return };
+        if std::mem::take(&mut proxy.is_in_use) {
+            context.proxy(ProxyAction::Dismiss(self.numbers.for_driver(spare)));
+        }
+        if !matches!(proxy.connection, Connection::Awaited | Connection::NeverOpened) {
+            return;
+        }
+        proxy.connection = Connection::NeverOpened;
+        self.unconnected -= 1;
+        for (index, starter) in self.starters.iter_mut().flatten().enumerate() {
+            if starter.is_running && starter.info.nodes.contains(&spare) && !starter.was_killed {
+                starter.was_killed = true;
+                context.proxy(ProxyAction::KillStarter(index));
+            }
+        }
+    }
+
+    pub fn handle(&mut self, mut event: ProxyEvent, context: &mut Context) -> Vec<ProxyUpdate> {
+        if let Some(number) = event.proxy_mut() {
+            *number = self.numbers.for_session(*number);
+        }
         let update = match event {
             ProxyEvent::StartersSpawned(starters) => {
                 let starter = |info| Starter {
@@ -197,7 +251,7 @@ impl ProxySet {
                 };
                 // Spawning them may have taken long, which is not the proxies' fault.
                 self.last_connect = context.now();
-                self.starters = Some(starters.into_iter().map(starter).collect());
+                self.starters.get_or_insert_default().extend(starters.into_iter().map(starter));
                 None
             }
             ProxyEvent::Connected { node, is_remote } => {
@@ -332,7 +386,7 @@ impl ProxySet {
         let proxy = self.proxies.get_mut(&node).filter(|proxy| proxy.is_in_use)?;
         proxy.is_in_use = false;
         self.lost.insert(node);
-        context.proxy(ProxyAction::Dismiss(node));
+        context.proxy(ProxyAction::Dismiss(self.numbers.for_driver(node)));
         Some(ProxyUpdate::Lost(node, problem))
     }
 
@@ -348,7 +402,7 @@ impl ProxySet {
             updates.extend(self.lose(node, problem.clone(), context));
         }
         if !nodes.is_empty() {
-            context.proxy(ProxyAction::Disconnect(nodes));
+            context.proxy(ProxyAction::Disconnect(self.for_driver(nodes)));
         }
         updates
     }
@@ -459,4 +513,9 @@ impl ProxySet {
         };
         self.proxies.values().filter(may_run).map(|proxy| proxy.host.clone()).collect()
     }
+}
+
+fn swap_keys<T>(map: &mut BTreeMap<NodeId, T>, one: NodeId, other: NodeId) {
+    let swapped = [(other, map.remove(&one)), (one, map.remove(&other))];
+    map.extend(swapped.into_iter().filter_map(|(key, value)| Some((key, value?))));
 }

@@ -11,6 +11,7 @@ use super::{
     problem::Fault,
     session::SessionOptions,
 };
+use crate::job::Host;
 use std::{
     collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
@@ -87,6 +88,13 @@ impl Recovery {
             suspect_hosts: placement.suspect_hosts(),
             idle_hosts: placement.idle_hosts(),
         })
+    }
+
+    /// Each of `moves` has taken the nodes of one host to another, where they stay in later sessions.
+    pub fn note_moves(&mut self, moves: Vec<(String, Host)>) {
+        for (from, to) in moves {
+            self.placement.iter_mut().for_each(|placement| placement.note_move(&from, &to));
+        }
     }
 
     /// Returns `None` while a manifest is still being written, since the job may go back to that one.

@@ -1,12 +1,13 @@
-//! Who waits for a checkpoint or a stop, and when each is answered.
+//! Who waits for a checkpoint, a stop or a move, and when each is answered.
 
 use super::{
     action::CommandId,
     notice::{Reply, StopReason},
 };
+use crate::protocol::command::MoveOrder;
 use ckpt_abi::message::NodeId;
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -51,6 +52,8 @@ struct DelayedReply {
 pub struct Requests {
     pending: Option<CheckpointRequest>,
     forced_stop: Option<ForcedStop>,
+    /// The moves that have not begun, oldest first.
+    pub moves: VecDeque<(CommandId, MoveOrder)>,
     after_retention: Vec<DelayedReply>,
     /// These are sent once the lease is free, so that a restart can follow at once.
     after_release: Vec<(CommandId, Reply)>,
@@ -135,8 +138,8 @@ impl Requests {
     pub fn take_all_replies(&mut self) -> Vec<(CommandId, Reply)> {
         let mut replies = self.take_replies_after_release();
         replies.extend(self.after_retention.drain(..).map(|delayed| (delayed.command, delayed.reply)));
-        let unserved = self.take_pending().commands;
-        replies.extend(unserved.into_iter().map(|command| (command, Reply::JobEndedFirst)));
+        let unserved = self.take_pending().commands.into_iter().chain(self.moves.drain(..).map(|(command, _)| command));
+        replies.extend(unserved.map(|command| (command, Reply::JobEndedFirst)));
         replies
     }
 }

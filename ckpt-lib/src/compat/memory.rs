@@ -55,7 +55,14 @@ pub fn capture(
     image: &ImageWriter,
     peers: &dyn Peers,
 ) -> Result<Staged> {
-    let context = SaveContext { job, image, criu_images: images, budget: &MemoryBudget::new(0), coordinator: peers };
+    let context = SaveContext {
+        job,
+        image,
+        criu_images: images,
+        budget: &MemoryBudget::new(0),
+        new_host: None,
+        coordinator: peers,
+    };
     let mut copy = MemoryCopy::new(buffer);
     copy.hide_from_criu(&mut WriteTracker::default(), &context)?;
     run_beside(dump, |dump_failed| copy.copy_large_areas(&context, dump_failed))?;

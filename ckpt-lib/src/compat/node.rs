@@ -198,7 +198,7 @@ impl SavedNode {
         peers: &dyn Peers,
     ) -> Result<(Round, TimeNamespace, Identity)> {
         let (time, identity) = self.restore_processes(criu, pipes, cpus, peers)?;
-        memory::restore::fill_bulk(&self.image, &self.job, &Default::default(), peers)?;
+        memory::restore::fill_bulk(&self.image, &self.job, &Default::default(), None, peers)?;
         Ok((Round::restored(self.job.clone(), Shrunk(self.record.shrunk_pipes.clone())), time, identity))
     }
 }

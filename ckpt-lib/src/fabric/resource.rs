@@ -13,7 +13,7 @@ use crate::resource::{
 use crate::sandbox::JOB_ROOT_PID;
 use crate::tcp::{Network, Parcels};
 use crate::{embedded, record, watch};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ckpt_abi::fabric::{OpenOptions, Request};
 use ckpt_abi::message::NodeId;
 use ckpt_format::fabric::FabricRecord;
@@ -24,6 +24,9 @@ use std::time::{Duration, Instant};
 
 /// A process that has had an MPI library for this long, and has opened no endpoint, is taken never to.
 const LONGEST_START: Duration = Duration::from_secs(20);
+
+/// The name under which a moving node's image has the providers that all nodes would try.
+const PROVIDERS: &str = "providers";
 
 /// What the resource is made from.
 pub struct FabricConfig {
@@ -157,6 +160,9 @@ impl Resource for FabricResource {
             endpoints: self.endpoints.list().into_iter().map(|(id, pid)| (id.0, pid)).collect(),
             devices: self.hidden.descriptors(),
         });
+        if context.new_host.is_some() {
+            record::write_for_move(context.image, PROVIDERS, &self.options.providers)?;
+        }
         self.hidden.edit_images(context.criu_images)
     }
 
@@ -199,9 +205,19 @@ impl Resource for FabricResource {
     fn check(&mut self, context: &CheckContext) -> Result<Vec<String>> {
         let record: FabricRecord = record::read_optional(context.image)?;
         self.options.epoch = record.epoch;
+        if context.arrival.is_some() {
+            let of_job: Vec<String> = record::read_for_move(context.image, PROVIDERS)?;
+            let has_one = of_job.iter().any(|provider| self.options.providers.contains(provider));
+            ensure!(has_one, "it has none of the job's networks ({})", of_job.join(", "));
+            self.options.providers = of_job;
+        }
         self.endpoints.lock().next_serial = record.next_serial;
         self.stage = Stage::Restored { record, dead_device: None };
         Ok(Vec::new())
+    }
+
+    fn note_move(&mut self) {
+        self.stage = Stage::CutOff;
     }
 
     /// A forked child never closes its devices, so it keeps `/dev/null`.

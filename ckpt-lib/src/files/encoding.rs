@@ -49,6 +49,7 @@ impl FilesRecord {
 
     fn from_stored(stored: stored::FilesRecord) -> Result<Self> {
         let record = Self {
+            is_of_move: false,
             undo: stored.undo.map(UndoPosition::try_from).transpose()?,
             journal_id: stored.journal,
             private_shm: try_map(stored.private_shm, |(path, state)| Ok((path.try_into()?, state.try_into()?)))?,

@@ -9,6 +9,7 @@
 //! | `ledger` | Remembers what the last checkpoint saved, so that a pause looks only at what has changed. |
 //! | `verify` | Checks that a checkpoint's files, and the log that follows it, can be restored. |
 //! | [`restore`] | Carries out a [`RollbackPlan`](restore::RollbackPlan). `ckpt-restart` makes the plan. |
+//! | `moving` | Keeps a move from parting or changing what the nodes share, and passes locks on. |
 //! | `network_fs`, `server_clock`, `nfs_programs` | Deal with a file server's caches, its clock, and its forgetting of removed programs. |
 //! | [`record`], `state` | The types that all of these share. |
 //! | `encoding` | Converts those types to and from the stored ones in `ckpt-format`. |
@@ -19,6 +20,7 @@ mod identity;
 pub mod journal;
 mod ledger;
 pub mod lock;
+mod moving;
 pub(crate) mod named_copy;
 mod network_fs;
 mod nfs_programs;

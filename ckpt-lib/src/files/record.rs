@@ -41,6 +41,8 @@ pub struct FilesRecord {
     pub locks: Vec<(RealPath, Lock)>,
     /// The folders that a restart must never touch, such as the prefix.
     pub excluded: Vec<RealPath>,
+    /// The node is moving. So the job stands frozen, has changed nothing since this record, and still holds its locks.
+    pub is_of_move: bool,
 }
 
 /// What ties a checkpoint to the undo log.

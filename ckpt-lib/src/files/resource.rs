@@ -1,7 +1,7 @@
 //! The part that the job's files take in each step of a checkpoint round and of a restart.
 
 use super::{
-    nfs_programs,
+    moving, nfs_programs,
     policy::Policy,
     record::FilesRecord,
     restore::{Rollback, RollbackConfig, RollbackPlanner, TemporaryNames},
@@ -10,8 +10,11 @@ use super::{
 };
 use crate::{
     coordinator::all_gather,
+    criu::images::{FileLock, remove_file_locks},
+    record,
     resource::{
-        CheckContext, FrozenContext, LaunchContext, PrepareContext, Resource, RestoreContext, SaveContext, StoreContext,
+        CheckContext, FrozenContext, LaunchContext, MoveRole, PrepareContext, Resource, RestoreContext, SaveContext,
+        StoreContext,
     },
 };
 use anyhow::{Context, Result};
@@ -31,13 +34,30 @@ pub struct FilesResource {
     rollback: Option<Rollback>,
     /// These exist from `restore` until CRIU has opened them.
     temporary_names: Option<TemporaryNames>,
+    /// On a node that arrives by a move, this exists from `restore` until `resume`.
+    locks_to_take: Option<Vec<FileLock>>,
 }
 
 impl FilesResource {
     /// The undo log is kept in `store`. At a restart, `planner` decides which files change.
     pub fn new(policy: Policy, store: Store, planner: RollbackPlanner) -> Self {
         let config = RollbackConfig { policy, store, planner };
-        Self { config, starting_point: None, saver: None, captured: None, rollback: None, temporary_names: None }
+        Self {
+            config,
+            starting_point: None,
+            saver: None,
+            captured: None,
+            rollback: None,
+            temporary_names: None,
+            locks_to_take: None,
+        }
+    }
+
+    fn start_saver(&mut self) -> Result<()> {
+        let start = self.starting_point.take().context("the job's files have been neither launched nor restored")?;
+        self.saver = Some(FileSaver::start(self.config.policy.clone(), self.config.store.clone(), start)?);
+        nfs_programs::keep_in_background(self.config.store.location().directory().map(Into::into));
+        Ok(())
     }
 
     fn saver(&mut self) -> Result<&mut FileSaver> {
@@ -66,11 +86,9 @@ impl Resource for FilesResource {
         Ok(())
     }
 
+    /// While a move can still fail, the undo log is the old host's.
     fn start(&mut self) -> Result<()> {
-        let start = self.starting_point.take().context("the job's files have been neither launched nor restored")?;
-        self.saver = Some(FileSaver::start(self.config.policy.clone(), self.config.store.clone(), start)?);
-        nfs_programs::keep_in_background(self.config.store.location().directory().map(Into::into));
-        Ok(())
+        if self.locks_to_take.is_some() { Ok(()) } else { self.start_saver() }
     }
 
     fn prepare(&mut self, context: &PrepareContext) -> Result<()> {
@@ -93,11 +111,18 @@ impl Resource for FilesResource {
     }
 
     fn save(&mut self, context: &SaveContext) -> Result<()> {
+        if context.new_host.is_some() {
+            record::write_for_move(context.image, moving::UNDO_RUN, &self.saver()?.hand_over_log()?)?;
+        }
         self.captured = Some(self.saver()?.capture(context.image, context.budget, context.coordinator)?);
         Ok(())
     }
 
-    fn resume(&mut self, _: &FrozenContext) -> Result<()> {
+    fn resume(&mut self, context: &FrozenContext) -> Result<()> {
+        if let Some(locks) = self.locks_to_take.take() {
+            moving::take_locks(&locks, context.job, context.coordinator)?;
+            self.start_saver()?;
+        }
         self.saver()?.resume()
     }
 
@@ -114,7 +139,11 @@ impl Resource for FilesResource {
     }
 
     fn check(&mut self, context: &CheckContext) -> Result<Vec<String>> {
-        let rollback = Rollback::plan(context.image, &self.config, context.accepted, context.coordinator)?;
+        let CheckContext { image, accepted, coordinator, .. } = *context;
+        let rollback = match context.arrival {
+            Some(arrival) => Rollback::plan_arrival(image, &self.config, arrival.shares_host, accepted, coordinator)?,
+            None => Rollback::plan(image, &self.config, accepted, coordinator)?,
+        };
         rollback.report_unnoted_changes(context.launcher_files, context.coordinator);
         Ok(self.rollback.insert(rollback).describe())
     }
@@ -124,10 +153,15 @@ impl Resource for FilesResource {
         let (start, names) = rollback.apply(context.image, context.criu_images, context.label, context.coordinator)?;
         self.starting_point = Some(start);
         self.temporary_names = Some(names);
+        self.locks_to_take = context.arrival.map(|_| remove_file_locks(context.criu_images)).transpose()?;
         Ok(())
     }
 
     fn finish_restore(&mut self, context: &RestoreContext) -> Result<()> {
         self.temporary_names.take().map_or(Ok(()), |names| names.remove(context.coordinator))
+    }
+
+    fn hand_over(&mut self, role: MoveRole, context: &FrozenContext) -> Result<()> {
+        moving::refuse_shared_unlinked(role, self.saver()?.unlinked_files()?, context.coordinator)
     }
 }

@@ -20,6 +20,7 @@ pub(crate) mod save;
 mod shared;
 pub(crate) mod staging;
 pub(crate) mod tracking;
+mod transfer;
 
 #[allow(deprecated)]
 pub use crate::compat::memory::{Staged, capture, room};
@@ -29,14 +30,18 @@ pub use buffer::Buffer;
 pub(crate) use families::private_bytes;
 pub use guard::{Alarm, MemoryGuard};
 pub(crate) use huge::HugePagesResource;
+pub use transfer::{PageReceiver, PageSender};
 
+use crate::coordinator::Coordinator;
+use crate::freeze::Frozen;
+use crate::process::Memory;
 use crate::resource::{CheckContext, PrepareContext, Resource, RestoreContext, SaveContext, StoreContext};
 use crate::sandbox::JOB_ROOT_PID;
 use anyhow::{Context, Result};
 use save::MemoryCopy;
 use staging::Staging;
 use std::sync::atomic::AtomicBool;
-use tracking::WriteTracker;
+use tracking::{ListedPiece, Watch, WriteTracker};
 
 /// The private memory of a node's processes.
 #[derive(Debug, Default)]
@@ -46,6 +51,8 @@ pub(crate) struct MemoryResource {
     /// This exists from `prepare` until the round ends.
     copy: Option<MemoryCopy>,
     tracker: WriteTracker,
+    /// This holds the pieces of large areas from `watch_writes` until `copy_ahead`.
+    watched: Vec<ListedPiece>,
     /// This holds pages from `verify` until `finish_restore`.
     staging: Staging,
     /// Whether the proxy has read or written all of the job's pages.
@@ -119,8 +126,30 @@ impl Resource for MemoryResource {
     }
 
     fn finish_restore(&mut self, context: &RestoreContext) -> Result<()> {
-        restore::fill_bulk(context.image, context.job, &std::mem::take(&mut self.staging), context.coordinator)?;
+        let receiver = context.arrival.map(|arrival| &arrival.pages);
+        let staging = std::mem::take(&mut self.staging);
+        restore::fill_bulk(context.image, context.job, &staging, receiver, context.coordinator)?;
         self.pages_were_touched = true;
         Ok(())
+    }
+
+    fn watch_writes(&mut self, job: &Frozen) -> Result<()> {
+        let alone = families::others(&job.pids());
+        self.watched = self.tracker.list_and_watch(job, Watch::All)?;
+        self.watched.retain(|(piece, _)| alone.contains(&piece.pid));
+        Ok(())
+    }
+
+    fn copy_ahead(&mut self, new_host: &PageSender, coordinator: &dyn Coordinator) -> Result<u64> {
+        let watched = std::mem::take(&mut self.watched).into_iter();
+        let lacking = watched.filter(|(piece, contents)| !contents.is_some_and(|name| new_host.has(piece, name)));
+        let pieces: Vec<_> = lacking.map(|(piece, _)| piece).collect();
+        // The job runs, and may have unmapped a piece or ended a process.
+        let read = |piece: &pages::PageRun, into: &mut [u8]| {
+            Ok(Memory::open(piece.pid).is_ok_and(|memory| memory.read(piece.range.start, into).is_ok()))
+        };
+        let sent = new_host.send(&pieces, read, coordinator)?;
+        self.tracker.note_contents(&sent.contents);
+        Ok(sent.sent_bytes)
     }
 }

@@ -10,11 +10,12 @@ use crate::criu::images::{self, Pagemap};
 use crate::process;
 use anyhow::{Result, ensure};
 use ckpt_storage::CHUNK_BYTES;
+use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 /// Adjacent pages of one process that are to be saved.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PageRun {
     pub pid: i32,
     pub range: Range<u64>,

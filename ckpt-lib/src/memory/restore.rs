@@ -1,6 +1,8 @@
 //! Getting a saved node's memory back: the little that CRIU needs first, then the bulk on all cores.
 
+use super::pages::PageRun;
 use super::staging::{Staging, block_id};
+use super::transfer::{PageReceiver, SENT_PAGES};
 use super::{pages, shared};
 use crate::coordinator::Progress;
 use crate::{freeze::Frozen, parallel, process, record, threads::Placement};
@@ -61,8 +63,14 @@ pub fn verify_bulk(
     })
 }
 
-/// Writes the bulk into the restored, frozen `job`, whose threads have their placement.
-pub fn fill_bulk(image: &ImageReader, job: &Frozen, staging: &Staging, progress: &dyn Progress) -> Result<()> {
+/// Writes the bulk into the restored, frozen `job`, whose threads have their placement. In a move, `receiver` has most of it.
+pub fn fill_bulk(
+    image: &ImageReader,
+    job: &Frozen,
+    staging: &Staging,
+    receiver: Option<&PageReceiver>,
+    progress: &dyn Progress,
+) -> Result<()> {
     let shared: SharedPagesRecord = record::read_optional(image)?;
     for (pid, ranges) in shared::ranges_by_process(&shared, |run| &run.ancestors) {
         discard(job, pid, &ranges).with_context(|| format!("cannot clear the memory of {}", job.describe(pid)))?;
@@ -82,9 +90,16 @@ pub fn fill_bulk(image: &ImageReader, job: &Frozen, staging: &Staging, progress:
             .with_context(|| format!("cannot fill in the memory of {} at {address:#x}", job.describe(pid)))
     };
 
+    let mut sent: Vec<PageRun> =
+        receiver.map(|_| record::read_for_move(image, SENT_PAGES)).transpose()?.unwrap_or_default();
+    sent.sort_unstable_by_key(|piece| (piece.pid, piece.range.start));
+
     // The thread that writes a page first decides its NUMA node, and new threads inherit the placement.
     parallel::for_each(by_placement.iter(), |(placement, pids), _| {
         placement.adopt()?;
+        if let Some(receiver) = receiver {
+            fill_from_staging(&sent, pids, &receiver.staging, write, progress)?;
+        }
         for_each_page_table(image, pids, progress, |pid, extents, scratch| {
             let mut staged = staging.take(block_id(pid, extents[0].offset()));
             stored(extents).try_for_each(|extent| match &mut staged {
@@ -92,6 +107,25 @@ pub fn fill_bulk(image: &ImageReader, job: &Frozen, staging: &Staging, progress:
                 None => write(pid, extent.offset(), read_extent(image, extent, scratch)?),
             })
         })
+    })
+}
+
+/// Gives `write`, on all cores, those of `pieces` that belong to `pids`. They are in order of pid and address.
+fn fill_from_staging(
+    pieces: &[PageRun],
+    pids: &[i32],
+    staging: &Staging,
+    write: impl Fn(i32, u64, &[u8]) -> Result<()> + Sync,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let block_of = |piece: &PageRun| block_id(piece.pid, piece.range.start);
+    let groups = pieces.chunk_by(|one, next| block_of(one) == block_of(next));
+    parallel::for_each(groups.filter(|group| pids.contains(&group[0].pid)), |group, _| {
+        progress.ensure_not_called_off()?;
+        let mut block = staging.take(block_of(&group[0])).context("some of the job's memory has not arrived")?;
+        group.iter().try_for_each(|piece| write(piece.pid, piece.range.start, block.bytes(&piece.range)))?;
+        progress.advance(0);
+        Ok(())
     })
 }
 

@@ -4,6 +4,7 @@ use super::buffer::Buffer;
 use super::large::HiddenAreas;
 use super::pages::{self, PageRun, cut_into_chunks};
 use super::tracking::{Watch, WriteTracker};
+use super::transfer::SENT_PAGES;
 use super::{families, shared};
 use crate::coordinator::Progress;
 use crate::resource::SaveContext;
@@ -28,6 +29,8 @@ pub struct MemoryCopy {
     /// The pieces that are as the base has them.
     unchanged: Vec<(PageRun, ChunkName)>,
     stored: StoredPieces,
+    /// In a move, the pieces that the new host holds in place of the image.
+    on_new_host: Vec<(PageRun, ChunkName)>,
     total_bytes: u64,
     /// The memory of each frozen process, by pid.
     sources: BTreeMap<i32, Memory>,
@@ -59,7 +62,7 @@ impl MemoryCopy {
         Self { buffer, ..Self::default() }
     }
 
-    /// The size of all pieces, wherever they are.
+    /// The size of all pieces that the image will have.
     pub fn total_bytes(&self) -> u64 {
         self.total_bytes
     }
@@ -74,9 +77,10 @@ impl MemoryCopy {
         self.criu_images = context.criu_images.to_owned();
         self.families = families::among(&pids);
         for (piece, contents) in tracker.list_and_watch(context.job, Watch::Quiet)? {
-            match contents.filter(|&name| context.image.has(name)) {
-                Some(name) => self.unchanged.push((piece, name)),
-                None => self.large_runs.push(piece),
+            match (contents, context.new_host) {
+                (Some(name), None) if context.image.has(name) => self.unchanged.push((piece, name)),
+                (Some(name), Some(new_host)) if new_host.has(&piece, name) => self.on_new_host.push((piece, name)),
+                _ => self.large_runs.push(piece),
             }
         }
         self.total_bytes = self.unchanged.iter().map(|(piece, _)| piece.length() as u64).sum();
@@ -104,6 +108,11 @@ impl MemoryCopy {
         let runs = self.without_repeats(runs, context)?;
         self.copy(&runs, context, &AtomicBool::new(false))?;
         self.sources.clear();
+        if context.new_host.is_some() {
+            // Fresh memory is zero already.
+            let to_fill = self.on_new_host.iter().filter(|(_, name)| !name.is_zero()).map(|(piece, _)| piece);
+            record::write_for_move(context.image, SENT_PAGES, &Vec::from_iter(to_fill))?;
+        }
         Ok(())
     }
 
@@ -155,9 +164,19 @@ impl MemoryCopy {
             read(&sources[&piece.pid], address, into)
                 .with_context(|| format!("cannot read the memory of {} at {address:#x}", job.describe(piece.pid)))
         };
+        let mut pieces = cut_into_pieces(runs);
+        if let Some(new_host) = context.new_host {
+            // CRIU needs a family's pages before the processes exist, and takes them from the image.
+            let to_send =
+                Vec::from_iter(pieces.extract_if(.., |piece| piece.bulk && !in_families.contains(&piece.pid)));
+            let sent = new_host.send(&to_send, |piece, into| read(piece, into).map(|()| true), coordinator)?;
+            tracing::debug!("sent {} bytes of memory in the pause", sent.sent_bytes);
+            self.on_new_host.extend(sent.contents);
+        }
+        self.total_bytes += pieces.iter().map(|piece| piece.length() as u64).sum::<u64>();
         let used_bytes: usize = self.buffered.iter().map(PageRun::length).sum();
         let free_space = &mut self.buffer.bytes()[used_bytes..];
-        let (fitting, streamed) = partition_by_fit(runs, free_space.len());
+        let (fitting, streamed) = partition_by_fit(pieces, free_space.len());
 
         parallel::for_each(streamed.iter(), |piece, scratch| {
             scratch.resize(CHUNK_BYTES, 0);
@@ -171,15 +190,18 @@ impl MemoryCopy {
             Ok(())
         })?;
         self.buffered.extend(fitting);
-        self.total_bytes += runs.iter().map(|run| run.length() as u64).sum::<u64>();
         Ok(())
     }
 }
 
-/// Cuts `runs` into pieces of at most a chunk. Returns those that fit into `free_bytes`, and the others.
-fn partition_by_fit(runs: &[PageRun], mut free_bytes: usize) -> (Vec<PageRun>, Vec<PageRun>) {
-    let pieces = runs.iter().flat_map(|run| cut_into_chunks(&run.range).map(|range| PageRun { range, ..*run }));
-    pieces.partition(|piece| {
+/// Cuts `runs` into pieces of at most a chunk.
+fn cut_into_pieces(runs: &[PageRun]) -> Vec<PageRun> {
+    runs.iter().flat_map(|run| cut_into_chunks(&run.range).map(|range| PageRun { range, ..*run })).collect()
+}
+
+/// Returns the pieces that fit into `free_bytes`, and the others.
+fn partition_by_fit(pieces: Vec<PageRun>, mut free_bytes: usize) -> (Vec<PageRun>, Vec<PageRun>) {
+    pieces.into_iter().partition(|piece| {
         let fits = piece.length() <= free_bytes;
         if fits {
             free_bytes -= piece.length();

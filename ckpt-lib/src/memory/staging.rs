@@ -6,7 +6,8 @@ use super::available::{available_bytes, working_bytes};
 use crate::sys::mmap::{BLOCK_BYTES, Block};
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use std::collections::BTreeMap;
+use ckpt_storage::CHUNK_BYTES;
+use std::collections::{BTreeMap, btree_map::Entry};
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -51,6 +52,18 @@ impl Staging {
             *unused = Block::map_many(BLOCKS_PER_MAPPING, is_dense)?;
         }
         Ok(StagedBlock(unused.pop().expect("some have just been made")))
+    }
+
+    /// Puts `bytes`, which cross no multiple of the chunk size, at `address` of `pid`.
+    pub fn write(&self, pid: i32, address: u64, bytes: &[u8]) -> Result<()> {
+        let mut blocks = lock(&self.blocks);
+        let block = match blocks.entry(block_id(pid, address)) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            // The block's other chunks are taken to be as full as this one.
+            Entry::Vacant(entry) => entry.insert(self.new_block(bytes.len() * (BLOCK_BYTES / CHUNK_BYTES))?),
+        };
+        block.bytes(&(address..address + bytes.len() as u64)).copy_from_slice(bytes);
+        Ok(())
     }
 
     pub fn insert(&self, id: BlockId, block: StagedBlock) {

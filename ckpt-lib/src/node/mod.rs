@@ -5,6 +5,7 @@
 
 mod image_check;
 mod launch;
+mod moving;
 mod resources;
 mod restart;
 pub(crate) mod round;

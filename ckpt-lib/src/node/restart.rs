@@ -8,7 +8,7 @@ use crate::criu::{self, Criu};
 use crate::doubt::Doubts;
 use crate::freeze::Frozen;
 use crate::job_root::JobRootEnds;
-use crate::resource::{CheckContext, RestoreContext};
+use crate::resource::{Arrival, CheckContext, RestoreContext};
 use crate::sandbox::{self, TimeNamespace};
 use crate::{record, threads};
 use anyhow::{Context, Result, ensure};
@@ -32,6 +32,7 @@ pub struct SavedNode {
     pub(crate) image: ImageReader,
     pub(crate) record: NodeRecord,
     pub(crate) job: Frozen,
+    arrival: Option<Arrival>,
 }
 
 /// A saved node whose resources can all be put back on this host.
@@ -54,7 +55,12 @@ impl SavedNode {
         // host's limit they stay below, where there are fewer to be had.
         let highest = job.tids().fold(record.next_pid, i32::max);
         let _ = sandbox::set_next_pid(highest.saturating_add(PIDS_FOR_CRIU_HELPERS));
-        Ok(Self { image, record, job })
+        Ok(Self { image, record, job, arrival: None })
+    }
+
+    /// Does as [`Self::open`] for the image that a node has left for its new host.
+    pub fn open_moving(image: ImageReader, arrival: Arrival) -> Result<Self> {
+        Ok(Self { arrival: Some(arrival), ..Self::open(image)? })
     }
 
     pub fn record(&self) -> &NodeRecord {
@@ -70,10 +76,19 @@ impl SavedNode {
         coordinator: &dyn Coordinator,
     ) -> Result<CheckedNode> {
         self.unpack()?;
-        let Self { image, record, job } = &self;
+        let Self { image, record, job, arrival } = &self;
+        let arrival = arrival.as_ref();
         let criu_images = &images_folder();
-        let context =
-            CheckContext { image, node_record: record, job, criu_images, accepted, launcher_files, coordinator };
+        let context = CheckContext {
+            image,
+            node_record: record,
+            job,
+            criu_images,
+            accepted,
+            launcher_files,
+            arrival,
+            coordinator,
+        };
         let mut changes = Vec::new();
         for resource in node.resources.up() {
             changes.extend(resource.check(&context)?);
@@ -131,8 +146,10 @@ impl CheckedNode {
     ) -> Result<RunningNode> {
         let since = Instant::now();
         let EmptyNode { criu, mut resources, stall_timeout } = self.node;
-        let SavedNode { image, job, .. } = &self.saved;
-        let context = RestoreContext { image, job, criu_images: &images_folder(), label, rank_cpus, coordinator };
+        let SavedNode { image, job, arrival, .. } = &self.saved;
+        let arrival = arrival.as_ref();
+        let context =
+            RestoreContext { image, job, criu_images: &images_folder(), label, rank_cpus, arrival, coordinator };
 
         for resource in resources.down() {
             resource.restore(&context)?;

@@ -5,7 +5,10 @@ use super::streams::{images_folder, store_criu_images};
 use crate::coordinator::{Coordinator, Progress};
 use crate::criu::{self, Criu, ReadyDump};
 use crate::freeze::{Freezer, Frozen};
-use crate::resource::{EmbeddedRecords, FrozenContext, MemoryBudget, PrepareContext, SaveContext, StoreContext};
+use crate::memory::PageSender;
+use crate::resource::{
+    EmbeddedRecords, FrozenContext, MemoryBudget, MoveRole, PrepareContext, SaveContext, StoreContext,
+};
 use crate::sandbox::{self, JOB_ROOT_PID, TimeNamespace};
 use crate::{host, memory, parallel, process, record};
 use anyhow::{Context, Result, bail};
@@ -23,10 +26,10 @@ const MAX_FREEZE_TRIES: u64 = 40;
 /// `end_round`, however far it got. A node that has just been restored is frozen, and takes those two calls as well.
 pub struct RunningNode {
     criu: Criu,
-    resources: Resources,
+    pub(super) resources: Resources,
     pub(super) time: TimeNamespace,
     identity: Identity,
-    freezer: Freezer,
+    pub(super) freezer: Freezer,
     /// This exists while the job is frozen.
     pause: Option<Pause>,
     /// When the job began to be held up, which is before it is frozen.
@@ -176,12 +179,23 @@ impl RunningNode {
 
     /// Lets CRIU dump, and copies everything else out of the job. Once this returns, the job may thaw.
     pub fn dump(&mut self, coordinator: &dyn Coordinator) -> Result<()> {
+        self.dump_to(None, coordinator)
+    }
+
+    /// Has every resource do its part in parting the nodes that move from those that stay.
+    pub(super) fn part(&mut self, role: MoveRole, coordinator: &dyn Coordinator) -> Result<()> {
+        let Pause { job, .. } = self.pause.as_ref().context("the job is not frozen")?;
+        self.resources.down().try_for_each(|resource| resource.hand_over(role, &FrozenContext { job, coordinator }))
+    }
+
+    pub(super) fn dump_to(&mut self, new_host: Option<&PageSender>, coordinator: &dyn Coordinator) -> Result<()> {
         let Pause { job, since } = self.pause.as_ref().context("the job is not frozen")?;
         let Checkpoint::Prepared { image, dump, budget } = std::mem::take(&mut self.checkpoint) else {
             bail!("the round was not prepared");
         };
         let clocks = self.time.read()?;
-        let context = SaveContext { job, image: &image, criu_images: &images_folder(), budget: &budget, coordinator };
+        let context =
+            SaveContext { job, image: &image, criu_images: &images_folder(), budget: &budget, new_host, coordinator };
 
         let mut externals = Vec::new();
         for resource in self.resources.down() {

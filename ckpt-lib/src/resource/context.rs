@@ -3,10 +3,11 @@
 use crate::coordinator::Coordinator;
 use crate::doubt::Doubts;
 use crate::freeze::Frozen;
-use crate::memory::Alarm;
+use crate::memory::{Alarm, PageReceiver, PageSender};
 use ckpt_abi::message::Rank;
 use ckpt_format::{files::ShmSegment, node::NodeRecord, tcp::TcpRecord};
 use ckpt_storage::{ImageReader, ImageWriter};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -49,6 +50,8 @@ pub struct SaveContext<'a> {
     /// The folder that CRIU dumps into.
     pub criu_images: &'a Path,
     pub budget: &'a MemoryBudget,
+    /// In a move, this leads to the new host, and the image is only for that host.
+    pub new_host: Option<&'a PageSender>,
     pub coordinator: &'a dyn Coordinator,
 }
 
@@ -84,6 +87,8 @@ pub struct CheckContext<'a> {
     pub accepted: &'a Doubts,
     /// The files to which the launcher writes the job's output.
     pub launcher_files: &'a BTreeSet<PathBuf>,
+    /// In a move, the node still stands frozen on its old host.
+    pub arrival: Option<&'a Arrival>,
     pub coordinator: &'a dyn Coordinator,
 }
 
@@ -98,7 +103,35 @@ pub struct RestoreContext<'a> {
     pub label: &'a str,
     /// The CPUs that each rank is bound to. A rank with none is left free.
     pub rank_cpus: &'a [(Rank, Vec<usize>)],
+    /// In a move, the node still stands frozen on its old host.
+    pub arrival: Option<&'a Arrival>,
     pub coordinator: &'a dyn Coordinator,
+}
+
+/// A proxy's part in a move.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MoveRole {
+    /// Its node moves to another host.
+    Leaving,
+    /// Its node stays where it is.
+    Staying,
+    /// It is the new proxy of a node that moves.
+    Arriving,
+}
+
+/// For the first step of a move.
+pub struct IntroduceContext<'a> {
+    pub role: MoveRole,
+    /// Random bytes that are the same for all proxies, and new for each move.
+    pub tag: [u8; 32],
+    pub coordinator: &'a dyn Coordinator,
+}
+
+/// What a node that arrives by a move has beside its image.
+pub struct Arrival {
+    pub pages: PageReceiver,
+    /// Nodes that stay are running on this host.
+    pub shares_host: bool,
 }
 
 /// How many more bytes of the host's memory one round may fill with copies. All resources draw on it.

@@ -3,12 +3,13 @@
 mod context;
 
 pub use context::{
-    CheckContext, EmbeddedRecords, FrozenContext, LaunchContext, MemoryBudget, PrepareContext, RestoreContext,
-    SaveContext, StoreContext,
+    Arrival, CheckContext, EmbeddedRecords, FrozenContext, IntroduceContext, LaunchContext, MemoryBudget, MoveRole,
+    PrepareContext, RestoreContext, SaveContext, StoreContext,
 };
 
 use crate::coordinator::Coordinator;
 use crate::freeze::Frozen;
+use crate::memory::PageSender;
 use anyhow::Result;
 use std::sync::atomic::AtomicBool;
 
@@ -54,6 +55,19 @@ use std::sync::atomic::AtomicBool;
 /// | 3 | is frozen | [`resume`](Self::resume), and then the job thaws | up |
 /// | | runs | [`after_thaw`](Self::after_thaw) | up |
 /// | | runs | [`end_round`](Self::end_round) | up |
+///
+/// A move is a round on the nodes that leave, and a restart on their new host. The nodes that stay only stand still:
+///
+/// | | The job | Nodes that leave | Nodes that stay | The new host |
+/// |---|---|---|---|---|
+/// | 1 | runs | [`introduce`](Self::introduce) | `introduce` | `introduce`, of the network alone |
+/// | 2 | runs | [`watch_writes`](Self::watch_writes) and [`copy_ahead`](Self::copy_ahead), a few times | | |
+/// | 3 | | a round's rows 1 to 3 | the same | |
+/// | 4 | is frozen | [`hand_over`](Self::hand_over), and a round's rows 4 and 6 | `hand_over` | |
+/// | 5 | is frozen | | | a restart's rows 1 and 2 |
+/// | 6 | is frozen | end | [`note_move`](Self::note_move), and a restart's row 3 | a restart's row 3 |
+///
+/// Until row 6 a move can fail as a round does, so the new host must not touch what the job shares.
 ///
 /// # Decisions that `ckpt-restart` makes
 ///
@@ -166,4 +180,28 @@ pub trait Resource: Send {
     fn finish_restore(&mut self, context: &RestoreContext) -> Result<()> {
         Ok(())
     }
+
+    /// Learns where the nodes will be after a move, and proves that they will reach each other. Nothing changes yet.
+    fn introduce(&mut self, context: &IntroduceContext) -> Result<()> {
+        Ok(())
+    }
+
+    /// Starts to watch what `copy_ahead` will copy. Only this node is frozen, and only for a moment.
+    fn watch_writes(&mut self, job: &Frozen) -> Result<()> {
+        Ok(())
+    }
+
+    /// Sends to the new host, while the job runs, what it lacks. Returns how many bytes that was.
+    fn copy_ahead(&mut self, new_host: &PageSender, coordinator: &dyn Coordinator) -> Result<u64> {
+        Ok(0)
+    }
+
+    /// Fails if the nodes that leave cannot be parted from those that stay. On the latter it takes the place of
+    /// `before_dump`, as far as the former depend on that.
+    fn hand_over(&mut self, role: MoveRole, context: &FrozenContext) -> Result<()> {
+        Ok(())
+    }
+
+    /// Tells a node that stays that the others have moved, so that `resume` joins them on their new host.
+    fn note_move(&mut self) {}
 }

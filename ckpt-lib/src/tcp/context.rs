@@ -18,3 +18,10 @@ pub struct NodeContext {
     pub directory: Arc<Directory>,
     pub relays: Relays,
 }
+
+impl NodeContext {
+    pub fn set_layout(&mut self, layout: Arc<Layout>) {
+        self.mesh.set_layout(Arc::clone(&layout));
+        self.layout = layout;
+    }
+}

@@ -4,7 +4,10 @@ use super::{
     addresses::{AddressTable, Contact, Layout, OriginalHost, choose_main_addresses},
     context::NodeContext,
     directory::Directory,
-    mesh::{Mesh, message::RESTART_TAG},
+    mesh::{
+        Mesh,
+        message::{RESTART_TAG, RoundTag, TRIAL_TAG},
+    },
     parcels::Parcels,
     record::SavedSockets,
     relay::Relays,
@@ -16,13 +19,13 @@ use super::{
 use crate::{
     coordinator::{Coordinator, all_gather},
     freeze::Frozen,
-    resource::{FrozenContext, Resource, RestoreContext, SaveContext, StoreContext},
+    resource::{FrozenContext, IntroduceContext, MoveRole, Resource, RestoreContext, SaveContext, StoreContext},
     secret::Secret,
 };
 use anyhow::{Context, Result, ensure};
 use ckpt_abi::{addresses::TABLE, message::NodeId};
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     net::IpAddr,
     path::{Path, PathBuf},
     sync::Arc,
@@ -34,6 +37,7 @@ use std::{
 /// use it as a [`Resource`].
 pub struct Network {
     id: NodeId,
+    contact: Contact,
     pub(super) table_folder: PathBuf,
     mesh: Arc<Mesh>,
     directory: Arc<Directory>,
@@ -46,6 +50,10 @@ pub struct Network {
     round: Option<TcpRound>,
     /// The round's result, from `before_dump` until `store`.
     to_store: Option<SavedSockets>,
+    /// On a node that stays, where the nodes will be if the move under way succeeds.
+    layout_after_move: Option<Arc<Layout>>,
+    /// The move has succeeded, and `resume` has yet to follow it.
+    has_others_moved: bool,
 }
 
 impl Network {
@@ -58,6 +66,7 @@ impl Network {
         let contact = Contact::of_this_host(mesh.port(), address, iface)?;
         let network = Self {
             id: node,
+            contact: contact.clone(),
             table_folder: TABLE.into(),
             mesh,
             directory,
@@ -66,6 +75,8 @@ impl Network {
             to_restore: None,
             round: None,
             to_store: None,
+            layout_after_move: None,
+            has_others_moved: false,
         };
         Ok((network, contact))
     }
@@ -91,9 +102,13 @@ impl Network {
             let original_host = original_hosts.remove(&id).unwrap_or_else(|| OriginalHost::from(&contact));
             Some((id, contact, original_host))
         });
-        let layout = Arc::new(Layout::new(self.id, nodes));
-        self.mesh.set_layout(Arc::clone(&layout));
+        let layout = Layout::new(self.id, nodes);
         self.to_restore = saved;
+        self.join(Arc::new(layout), TRIAL_TAG, coordinator)
+    }
+
+    fn join(&mut self, layout: Arc<Layout>, tag: RoundTag, coordinator: &dyn Coordinator) -> Result<()> {
+        self.mesh.set_layout(Arc::clone(&layout));
         let node = self.node.insert(NodeContext {
             id: self.id,
             layout,
@@ -102,7 +117,32 @@ impl Network {
             directory: Arc::clone(&self.directory),
             relays: Relays::start()?,
         });
-        restore::make_trial_connections(node, coordinator)
+        restore::make_trial_connections(node, tag, coordinator)
+    }
+
+    /// Gives a node that arrives by a move its sockets. It has met the others in [`Resource::introduce`].
+    pub fn expect_sockets(&mut self, saved: SavedSockets) {
+        self.to_restore = Some(saved);
+    }
+
+    /// Joins each node's first host with the proxy that it will have after the move. Returns `None` to one that leaves.
+    fn gather_layout(&self, role: MoveRole, coordinator: &dyn Coordinator) -> Result<Option<Layout>> {
+        let layout = self.node.as_ref().map(|node| &node.layout);
+        let contact = layout.and_then(|layout| layout.contact(self.id)).unwrap_or(&self.contact);
+        let contact = (role != MoveRole::Leaving).then(|| contact.clone());
+        let original_host = layout.map(|layout| layout.original_host().clone());
+        let mut contacts = BTreeMap::new();
+        let mut original_hosts = BTreeMap::new();
+        for (id, contact, original_host) in all_gather(coordinator, &(self.id, contact, original_host))? {
+            contacts.extend(contact.map(|contact| (id, Some(contact))));
+            original_hosts.extend(original_host.map(|host| (id, host)));
+        }
+        ensure!(contacts.keys().eq(original_hosts.keys()), "a proxy has been lost");
+        let mut contacts = Vec::from_iter(contacts.into_values());
+        choose_main_addresses(&mut contacts);
+        let nodes = original_hosts.into_iter().zip(contacts.into_iter().flatten());
+        let nodes = nodes.map(|((id, original_host), contact)| (id, contact, original_host));
+        Ok((role != MoveRole::Leaving).then(|| Layout::new(self.id, nodes)))
     }
 
     pub(crate) fn parcels(&self) -> Parcels {
@@ -157,6 +197,11 @@ impl Network {
             return restore::resume(node, RESTART_TAG, sockets, BTreeSet::new(), job, coordinator);
         }
         let Some(mut round) = self.round.take() else { return Ok(()) };
+        if std::mem::take(&mut self.has_others_moved) {
+            node.set_layout(self.layout_after_move.take().context("the new host has not been introduced")?);
+            restore::follow_moved_nodes(node, &mut round.sockets, job, coordinator)?;
+            return restore::resume(node, RESTART_TAG, round.sockets, BTreeSet::new(), job, coordinator);
+        }
         // These two complete the drain of a round that has failed. After `close` they find nothing left to do.
         round.drain(node, job, OnTimeout::KeepWaiting, coordinator)?;
         round.drain_arriving(node, job, OnTimeout::KeepWaiting, coordinator)?;
@@ -196,5 +241,31 @@ impl Resource for Network {
 
     fn restore(&mut self, context: &RestoreContext) -> Result<()> {
         self.edit_images(context.criu_images)
+    }
+
+    fn introduce(&mut self, context: &IntroduceContext) -> Result<()> {
+        let IntroduceContext { role, tag, coordinator } = *context;
+        let Some(layout) = self.gather_layout(role, coordinator)?.map(Arc::new) else { return Ok(()) };
+        let Some(node) = &mut self.node else { return self.join(layout, tag, coordinator) };
+        // No round is under way, so nothing else uses the layout during the trial.
+        let present = Arc::clone(&node.layout);
+        node.set_layout(Arc::clone(&layout));
+        let trial = restore::make_trial_connections(node, tag, coordinator);
+        node.set_layout(present);
+        self.layout_after_move = Some(layout);
+        trial
+    }
+
+    fn hand_over(&mut self, role: MoveRole, context: &FrozenContext) -> Result<()> {
+        if role == MoveRole::Staying {
+            let (node, round) =
+                self.node.as_ref().zip(self.round.as_mut()).context("the network has not been drained")?;
+            round.drain_arriving(node, context.job, OnTimeout::FailRound, context.coordinator)?;
+        }
+        Ok(())
+    }
+
+    fn note_move(&mut self) {
+        self.has_others_moved = true;
     }
 }

@@ -43,7 +43,7 @@ pub fn read_log(
     let node = coordinator.this_node();
     let nodes = all_gather(coordinator, &node)?;
     let is_absent = |other: NodeId| !nodes.contains(&other);
-    let also = (nodes.first() == Some(&node)).then_some(&is_absent as &dyn Fn(NodeId) -> bool);
+    let also = (nodes.first() == Some(&node) && !record.is_of_move).then_some(&is_absent as &dyn Fn(NodeId) -> bool);
     let Logs { logs, faults, leads_to_other_checkpoints } = Logs::read(store, since, node, also)?;
     let is_restart_from_here =
         |log: &&Log| log.head.epoch.start == EpochStart::Run && log.head.origin == RunOrigin::Rollback(since);

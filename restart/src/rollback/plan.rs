@@ -76,9 +76,11 @@ pub fn plan_rollback(
     let own: Vec<OwnClaim> = claims.with_files().filter(|(claim, _)| claim.node == coordinator.this_node()).collect();
     let kept = KeptFiles { store, may_have_staged_files: log.has_rollback };
     planner.plan_all(&own, &kept, coordinator)?;
-    planner.check_locks(coordinator)?;
     first_notes.check()?;
-    planner.plan.unnoted_changes = unnoted::find(record, &claims, sources.excluded(), coordinator)?;
+    if !record.is_of_move {
+        planner.check_locks(coordinator)?;
+        planner.plan.unnoted_changes = unnoted::find(record, &claims, sources.excluded(), coordinator)?;
+    }
     let Planner { mut plan, problems, attributes, .. } = planner;
     plan.attributes = attributes.into_iter().collect();
     plan.creations.sort_by(|(one, _), (other, _)| one.cmp(other));

@@ -16,6 +16,10 @@ impl ChunkName {
     pub fn of(bytes: &[u8]) -> Self {
         Self { length: bytes.len() as u32, digest: (!is_zero(bytes)).then(|| Digest::of_chunk(bytes)) }
     }
+
+    pub fn is_zero(&self) -> bool {
+        self.digest.is_none()
+    }
 }
 
 /// Bytes that have been hashed.

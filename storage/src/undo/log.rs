@@ -56,16 +56,29 @@ impl EpochStore {
         let failed = self.store.io_error("write", &key);
         self.make_folders().map_err(&failed)?;
         self.store.write(&key, &head.encode_padded())?;
-        let medium = match self.path(&key) {
-            Some(path) => {
-                for folder in [names::UNDO, ""] {
-                    self.store.backend.sync(folder).map_err(&failed)?;
-                }
-                Medium::File(File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(path).map_err(&failed)?)
+        if self.path(&key).is_some() {
+            for folder in [names::UNDO, ""] {
+                self.store.backend.sync(folder).map_err(&failed)?;
             }
-            None => Medium::Objects { tail: Vec::new() },
-        };
+        }
+        let medium = self.open_medium(&key).map_err(&failed)?;
         Ok(LogWriter { epoch: self.clone(), head, medium, pending: Vec::new() })
+    }
+
+    /// Takes over the empty log of a node that is moving to a host with this `kernel`. Nothing is written yet.
+    pub fn take_over_log(&self, node: u32, kernel: u64) -> Result<LogWriter> {
+        let key = self.key(&log_name(node));
+        let log = self.read_log(node)?.filter(|log| log.head.length == 0);
+        let head = log.ok_or_else(|| self.store.damaged(&key, "it is missing, or already in use"))?.head;
+        let medium = self.open_medium(&key).map_err(self.store.io_error("open", &key))?;
+        Ok(LogWriter { epoch: self.clone(), head: LogHead { kernel, ..head }, medium, pending: Vec::new() })
+    }
+
+    fn open_medium(&self, key: &str) -> io::Result<Medium> {
+        Ok(match self.path(key) {
+            Some(path) => Medium::File(File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(path)?),
+            None => Medium::Objects { tail: Vec::new() },
+        })
     }
 
     /// Lists the nodes that have a log in this epoch.

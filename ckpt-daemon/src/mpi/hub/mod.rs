@@ -8,7 +8,7 @@ mod tests;
 
 use ckpt_abi::message::{HubReply, HubRequest, Mpi, NodeId, Rank, Ticket, World};
 use serde_bytes::ByteBuf;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// The most names that can be published at one time.
 const MAX_NAMES: usize = 1 << 16;
@@ -40,12 +40,15 @@ type Result<T> = std::result::Result<T, HubError>;
 pub struct Hub {
     /// Each rank's node.
     nodes: Vec<NodeId>,
+    ranks_of_node: BTreeMap<NodeId, Vec<Rank>>,
     survive_deaths: bool,
     /// The ranks that have greeted their process manager.
     joined: BTreeSet<Rank>,
     /// The MPI library of the ranks that have joined.
     mpi: Mpi,
     ended: BTreeSet<Rank>,
+    /// A rank that has ended without joining.
+    never_joined: Option<Rank>,
     lost_nodes: BTreeSet<NodeId>,
     in_barrier: BTreeSet<Rank>,
     /// The keys and values that ranks have put since the last barrier.
@@ -55,7 +58,7 @@ pub struct Hub {
     /// How many fences have ended, which gives each its serial number.
     fences_over: u64,
     /// Who waits for which rank's PMIx data.
-    fetches: Vec<(Rank, NodeId, Ticket)>,
+    fetches: BTreeMap<Rank, Vec<(NodeId, Ticket)>>,
     names: Vec<PublishedName>,
 }
 
@@ -72,30 +75,29 @@ struct Fence {
     label: ByteBuf,
     /// The ranks that take part. An empty list means all.
     ranks: Vec<Rank>,
-    entered: Vec<(NodeId, Ticket)>,
+    entered: BTreeMap<NodeId, Ticket>,
+    /// Those of its living ranks whose nodes have not entered.
+    awaited: BTreeSet<Rank>,
     data: ByteBuf,
-}
-
-impl Fence {
-    fn has(&self, node: NodeId) -> bool {
-        self.entered.iter().any(|&(entered, _)| entered == node)
-    }
 }
 
 impl Hub {
     pub fn new(world: &World) -> Self {
+        let nodes = world.node_of_each_rank();
         Self {
-            nodes: world.node_of_each_rank(),
+            ranks_of_node: ranks_of_each_node(&nodes),
+            nodes,
             survive_deaths: world.survive_deaths,
             joined: BTreeSet::new(),
             mpi: Mpi::Unknown,
             ended: BTreeSet::new(),
+            never_joined: None,
             lost_nodes: BTreeSet::new(),
             in_barrier: BTreeSet::new(),
             puts: Vec::new(),
             fences: Vec::new(),
             fences_over: 0,
-            fetches: Vec::new(),
+            fetches: BTreeMap::new(),
             names: Vec::new(),
         }
     }
@@ -121,22 +123,21 @@ impl Hub {
             }
             HubRequest::Fence { ticket, label, ranks, data } => {
                 ranks.iter().try_for_each(|&rank| self.node_of(rank).map(drop))?;
-                match self
-                    .fences
-                    .iter_mut()
-                    .find(|fence| fence.ranks == ranks && fence.label == label && !fence.has(from))
-                {
-                    Some(fence) => {
-                        fence.entered.push((from, ticket));
-                        fence.data.extend_from_slice(&data);
-                    }
-                    None => self.fences.push(Fence { label, ranks, entered: vec![(from, ticket)], data }),
+                let is_next =
+                    |fence: &Fence| fence.ranks == ranks && fence.label == label && !fence.entered.contains_key(&from);
+                let Some(fence) = self.fences.iter_mut().find(|fence| is_next(fence)) else {
+                    return self.begin_fence(label, ranks, BTreeMap::from([(from, ticket)]), data);
+                };
+                fence.entered.insert(from, ticket);
+                fence.data.extend_from_slice(&data);
+                for rank in self.ranks_of_node.get(&from).into_iter().flatten() {
+                    fence.awaited.remove(rank);
                 }
-                self.finish_fences()
+                Ok(self.finish_fences())
             }
             HubRequest::Fetch { ticket, rank } => match self.node_of(rank) {
                 Ok(owner) if !self.lost_nodes.contains(&owner) => {
-                    self.fetches.push((rank, from, ticket));
+                    self.fetches.entry(rank).or_default().push((from, ticket));
                     Ok(vec![(vec![owner], HubReply::Supply(rank))])
                 }
                 _ => answer(ticket, None),
@@ -172,12 +173,18 @@ impl Hub {
         if !self.ended.insert(rank) {
             return Ok(replies);
         }
+        self.never_joined = self.never_joined.or((!self.joined.contains(&rank)).then_some(rank));
         self.check_that_all_can_join()?;
         if self.survive_deaths && !finalized && self.joined.contains(&rank) {
             replies.push((self.living_nodes(), HubReply::Died(rank)));
         }
         replies.extend(self.finish_barrier()?);
-        replies.extend(self.finish_fences()?);
+        for fence in &mut self.fences {
+            if fence.awaited.remove(&rank) && !self.survive_deaths {
+                return Err(HubError::LeftCollective(rank));
+            }
+        }
+        replies.extend(self.finish_fences());
         Ok(replies)
     }
 
@@ -190,8 +197,7 @@ impl Hub {
     }
 
     fn living_nodes(&self) -> Vec<NodeId> {
-        let all: BTreeSet<_> = self.nodes.iter().copied().collect();
-        all.difference(&self.lost_nodes).copied().collect()
+        self.ranks_of_node.keys().copied().filter(|node| !self.lost_nodes.contains(node)).collect()
     }
 
     fn find_name(&self, name: &ByteBuf) -> Option<usize> {
@@ -204,9 +210,8 @@ impl Hub {
 
     /// No library gets through `MPI_Init` without all of its ranks, not even one that can survive a death.
     fn check_that_all_can_join(&self) -> Result<()> {
-        let absent = self.ended.difference(&self.joined).next();
-        match (absent, self.joined.first()) {
-            (Some(&absent), Some(&waiting)) => Err(HubError::NeverJoined { absent, waiting }),
+        match (self.never_joined, self.joined.first()) {
+            (Some(absent), Some(&waiting)) => Err(HubError::NeverJoined { absent, waiting }),
             _ => Ok(()),
         }
     }
@@ -226,7 +231,8 @@ impl Hub {
 
     fn finish_barrier(&mut self) -> Result<Replies> {
         // Without this shortcut a barrier would take time in the square of its size.
-        let too_few = self.ended.is_empty() && self.in_barrier.len() < self.nodes.len();
+        let may_wait = self.ended.is_empty() || self.survive_deaths;
+        let too_few = may_wait && self.in_barrier.len() + self.ended.len() < self.nodes.len();
         if self.in_barrier.is_empty()
             || too_few
             || !self.can_do_without(self.all_ranks().filter(|rank| !self.in_barrier.contains(rank)))?
@@ -237,29 +243,55 @@ impl Hub {
         Ok(vec![(self.living_nodes(), HubReply::BarrierOver { puts: std::mem::take(&mut self.puts) })])
     }
 
-    fn finish_fences(&mut self) -> Result<Replies> {
+    fn begin_fence(
+        &mut self,
+        label: ByteBuf,
+        ranks: Vec<Rank>,
+        entered: BTreeMap<NodeId, Ticket>,
+        data: ByteBuf,
+    ) -> Result<Replies> {
+        let mut awaited = self.absent_ranks(&ranks, &entered);
+        self.can_do_without(awaited.iter().copied())?;
+        awaited.retain(|rank| !self.ended.contains(rank));
+        self.fences.push(Fence { label, ranks, entered, awaited, data });
+        Ok(self.finish_fences())
+    }
+
+    /// Those of a fence's `ranks` whose nodes have not `entered`.
+    fn absent_ranks(&self, ranks: &[Rank], entered: &BTreeMap<NodeId, Ticket>) -> BTreeSet<Rank> {
+        let ranks = if ranks.is_empty() { self.all_ranks().collect() } else { ranks.to_vec() };
+        ranks.into_iter().filter(|&rank| self.node_of(rank).is_ok_and(|node| !entered.contains_key(&node))).collect()
+    }
+
+    /// Nodes that run one program mostly have the same ticket, and so get one message.
+    fn finish_fences(&mut self) -> Replies {
         let mut replies = Vec::new();
-        for fence in std::mem::take(&mut self.fences) {
-            let entered: BTreeSet<_> = fence.entered.iter().map(|&(node, _)| node).collect();
-            let ranks = if fence.ranks.is_empty() { self.all_ranks().collect() } else { fence.ranks.clone() };
-            if !self.can_do_without(ranks.into_iter().filter(|&rank| !entered.contains(&self.nodes[rank as usize])))? {
-                self.fences.push(fence);
-                continue;
-            }
+        for fence in self.fences.extract_if(.., |fence| fence.awaited.is_empty()) {
             self.fences_over += 1;
-            for &(node, ticket) in fence.entered.iter().filter(|(node, _)| !self.lost_nodes.contains(node)) {
-                replies.push((
-                    vec![node],
-                    HubReply::FenceOver { ticket, data: fence.data.clone(), serial: self.fences_over },
-                ));
+            let mut nodes_by_ticket: BTreeMap<Ticket, Vec<NodeId>> = BTreeMap::new();
+            for (node, ticket) in fence.entered.into_iter().filter(|(node, _)| !self.lost_nodes.contains(node)) {
+                nodes_by_ticket.entry(ticket).or_default().push(node);
+            }
+            for (ticket, nodes) in nodes_by_ticket {
+                replies
+                    .push((nodes, HubReply::FenceOver { ticket, data: fence.data.clone(), serial: self.fences_over }));
             }
         }
-        Ok(replies)
+        replies
     }
 
     fn finish_fetches(&mut self, rank: Rank, value: Option<ByteBuf>) -> Replies {
-        let waiting = self.fetches.extract_if(.., |&mut (wanted, ..)| wanted == rank);
-        let living = waiting.filter(|(_, node, _)| !self.lost_nodes.contains(node));
-        living.map(|(_, node, ticket)| (vec![node], HubReply::Answer { ticket, value: value.clone() })).collect()
+        let waiting = self.fetches.remove(&rank).into_iter().flatten();
+        let living = waiting.filter(|(node, _)| !self.lost_nodes.contains(node));
+        living.map(|(node, ticket)| (vec![node], HubReply::Answer { ticket, value: value.clone() })).collect()
     }
+}
+
+/// `nodes` has each rank's node.
+fn ranks_of_each_node(nodes: &[NodeId]) -> BTreeMap<NodeId, Vec<Rank>> {
+    let mut ranks: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (rank, &node) in (0..).zip(nodes) {
+        ranks.entry(node).or_default().push(rank);
+    }
+    ranks
 }

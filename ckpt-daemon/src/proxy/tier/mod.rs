@@ -17,6 +17,7 @@ use ckpt_lib::{
 use ckpt_storage::{Attempt, ImageReader, ImageWriter, LocalTier, NodeImage, Store};
 use drain::DrainQueue;
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
+pub use partners::DiskServer;
 use partners::Partners;
 use std::{path::Path, sync::Arc};
 
@@ -78,6 +79,30 @@ impl Levels {
             }
         }
         Ok(Self::LocalFirst(Box::new(LocalLevel { local, partners, drain, first_on_host })))
+    }
+
+    /// How other hosts reach this one's disk, if images go there.
+    pub fn disk_server(&self) -> Option<DiskServer> {
+        let Self::LocalFirst(tier) = self else { return None };
+        Some(tier.partners.own.clone())
+    }
+
+    /// Chooses a partner anew, among `all` nodes as they are after a move.
+    pub fn note_move(&mut self, all: Vec<DiskServer>) {
+        if let Self::LocalFirst(tier) = self {
+            tier.partners.set_nodes(all);
+        }
+    }
+
+    /// Drains and empties the disk of a host that the job is about to leave. If it stays, that costs only a full image.
+    pub fn empty_disk(&self, step: &dyn Progress) -> Result<()> {
+        let Self::LocalFirst(tier) = self else { return Ok(()) };
+        self.drain_disk(DrainDisk::Own, step)?;
+        self.drain_disk(DrainDisk::Others, step)?;
+        if tier.first_on_host {
+            tier.local.remove_unneeded(None, None)?;
+        }
+        Ok(())
     }
 
     /// Opens an image, whose chunks then come from the nearest good copy.

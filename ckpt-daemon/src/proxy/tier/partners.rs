@@ -1,33 +1,28 @@
 //! The disks of the job's other hosts, which keep second copies of images. The connections are encrypted.
 
 use crate::protocol::step::SetUp;
+use crate::proxy::peers::{CONNECT_TIMEOUT, PeerPort};
 use anyhow::{Context, Result};
 use ckpt_abi::message::NodeId;
 use ckpt_lib::{
     coordinator::{Coordinator, all_gather},
     listener::{Limits, Listener},
     secret::Secret,
-    secure::{self, SecureStream},
+    secure::SecureStream,
     tcp::Contact,
 };
 use ckpt_storage::{Channel, ImageId, LocalTier, NodeImage, Store};
 use serde::{Deserialize, Serialize};
 use socket2::SockRef;
-use std::{
-    io,
-    net::{SocketAddr, TcpStream},
-    thread,
-    time::Duration,
-};
+use std::{io, net::TcpStream, thread, time::Duration};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Handshakes are few, since they use descriptors that a round keeps spare. Their grace is long,
 /// since a proxy that is turned away does not try that host again.
 const LIMITS: Limits = Limits { handshakes: 64, grace: Duration::from_secs(2), timeout: CONNECT_TIMEOUT };
 
 /// What a node tells the others about its host's disk.
-#[derive(Serialize, Deserialize)]
-struct DiskServer {
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DiskServer {
     node: NodeId,
     contact: Contact,
     port: u16,
@@ -38,7 +33,7 @@ struct DiskServer {
 /// Serves this host's disk to the other hosts until it is dropped, and gives access to theirs.
 pub struct Partners {
     _listener: Listener,
-    own_contact: Contact,
+    pub own: DiskServer,
     /// The nodes on other hosts in node order, beginning after this node and wrapping round.
     others: Vec<DiskServer>,
     secret: Secret,
@@ -49,7 +44,8 @@ pub struct Partners {
 }
 
 impl Partners {
-    /// Starts to serve `local`, and learns of the other hosts. All nodes must call this at once.
+    /// Starts to serve `local`, and learns of the other hosts. All nodes must call this at once, but for those that
+    /// arrive by a move.
     pub fn start(
         local: &LocalTier,
         set_up: &SetUp,
@@ -70,18 +66,25 @@ impl Partners {
         let mut images = local.images()?;
         images.retain(|id| Some(id.attempt) == restored && set_up.ranks_before == 0);
         let own = DiskServer { node, contact: own_contact.clone(), port: listener.port(), images };
-        let mut others = all_gather(coordinator, &own)?;
-        others.retain(|other| !other.contact.is_on_host_of(own_contact));
-        others.sort_by_key(|other| (other.node < node, other.node));
-        Ok(Self {
+        let all = if set_up.is_arriving { Vec::new() } else { all_gather(coordinator, &own)? };
+        let mut partners = Self {
             _listener: listener,
-            own_contact: own.contact,
-            others,
+            own,
+            others: Vec::new(),
             secret: secret.clone(),
             folder: local.location().to_string(),
             // This is less than the launcher's timeout, so that there is time to turn to another copy.
             io_timeout: set_up.settings.stall_timeout() / 2,
-        })
+        };
+        partners.set_nodes(all);
+        Ok(partners)
+    }
+
+    /// `all` has each node of the job.
+    pub fn set_nodes(&mut self, mut all: Vec<DiskServer>) {
+        all.retain(|other| !other.contact.is_on_host_of(&self.own.contact));
+        all.sort_by_key(|other| (other.node < self.own.node, other.node));
+        self.others = all;
     }
 
     /// The disk that keeps the second copy of this node's images, if the job has another host.
@@ -96,33 +99,10 @@ impl Partners {
     }
 
     fn disk_of(&self, other: &DiskServer) -> Store {
-        let ips = other.contact.addresses_from(&self.own_contact);
-        let addresses: Vec<_> = ips.into_iter().map(|ip| SocketAddr::new(ip, other.port)).collect();
-        let secret = self.secret.clone();
-        let timeout = self.io_timeout;
+        let port = PeerPort::new(&self.own.contact, &other.contact, other.port, &self.secret, self.io_timeout);
         let name = format!("{}:{}", other.contact.host(), self.folder);
-        Store::partner(&name, Box::new(move || connect_to_any(&addresses, &secret, timeout)))
+        Store::partner(&name, Box::new(move || Ok(Box::new(port.connect()?) as Box<dyn Channel>)))
     }
-}
-
-/// Tries `addresses` in turn. If all fail, the error is the last one's.
-fn connect_to_any(addresses: &[SocketAddr], secret: &Secret, timeout: Duration) -> io::Result<Box<dyn Channel>> {
-    let mut failure = io::Error::other("the host has no address of its own");
-    for address in addresses {
-        match connect(address, secret, timeout) {
-            Ok(stream) => return Ok(Box::new(stream)),
-            Err(error) => failure = error,
-        }
-    }
-    Err(failure)
-}
-
-fn connect(address: &SocketAddr, secret: &Secret, timeout: Duration) -> io::Result<SecureStream<TcpStream>> {
-    let stream = TcpStream::connect_timeout(address, CONNECT_TIMEOUT.min(timeout))?;
-    stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(timeout))?;
-    stream.set_write_timeout(Some(timeout))?;
-    secure::call(stream, secret)
 }
 
 fn serve_on_new_thread(mut stream: SecureStream<TcpStream>, local: LocalTier) -> io::Result<()> {

@@ -1,8 +1,9 @@
-//! One checkpoint round, as a state machine. The caller owns the sockets, the disk and the clock.
+//! One round, for a checkpoint or a move, as a state machine. The caller owns the sockets, the disk and the clock.
 //!
 //! Make a [`Round`], then feed it [`Input`]s and carry out the [`Action`]s in order, up to
 //! [`Action::Over`]. Each input costs O(log nodes), but for the one that ends a step.
 
+pub mod moving;
 pub mod phase;
 pub mod schedule;
 pub mod space;
@@ -18,6 +19,7 @@ use super::{
 use crate::protocol::step::{self, Failure, FailureKind, Step, StepAnswer, Stored};
 use ckpt_abi::message::{NodeId, Rank};
 use ckpt_storage::NodeImage;
+use moving::{MoveAction, MoveState};
 use serde_bytes::ByteBuf;
 use space::Space;
 use std::{
@@ -43,6 +45,8 @@ pub enum Input {
     Flushed(Result<(), Problem>),
     /// The answer to [`Action::Commit`]. It is given only while [`Round::awaits_commit`].
     Committed(Result<(), Problem>),
+    /// The round is no longer wanted, if it can still be called off.
+    Cancel(Problem),
     /// Time has passed.
     Tick,
 }
@@ -52,7 +56,9 @@ pub enum Action {
     /// Send this step to every living node.
     Step(Step),
     CallOff,
+    /// Send these to the [`Round::gathering_nodes`].
     Shared(Vec<ByteBuf>),
+    Move(MoveAction),
     /// Every job root has paused: record the launcher's state, and flush the output.
     Snapshot,
     Commit(Images),
@@ -123,6 +129,8 @@ pub struct Round {
     broken: Vec<NodeProblem>,
     resident_bytes: u64,
     images: Images,
+    /// This exists if the round is a move.
+    moving: Option<MoveState>,
     actions: Vec<Action>,
 }
 
@@ -144,6 +152,7 @@ impl Round {
             broken: Vec::new(),
             resident_bytes: 0,
             images: Images::default(),
+            moving: None,
             actions: Vec::new(),
         }
     }
@@ -159,7 +168,7 @@ impl Round {
 
     /// True once every node has been dumped, so that the round needs nothing more of the ranks.
     pub fn is_dumped(&self) -> bool {
-        self.phase > Phase::Dump && !self.called_off
+        self.phase > Phase::Dump && !self.called_off && self.moving.is_none()
     }
 
     /// True once a node has failed to resume. What ranks do from then on means nothing.
@@ -171,9 +180,14 @@ impl Round {
         self.resident_bytes
     }
 
+    /// The nodes that take part in the all-gather of the step under way.
+    pub fn gathering_nodes(&self) -> Vec<NodeId> {
+        self.barrier.pending().collect()
+    }
+
     /// Makes this round stop the job, unless it is too late for that.
     pub fn stop_job_if_in_time(&mut self) -> bool {
-        self.config.stop |= self.phase <= Phase::Dump && !self.called_off;
+        self.config.stop |= self.phase <= Phase::Dump && !self.called_off && self.moving.is_none();
         self.config.stop && !self.called_off
     }
 
@@ -190,10 +204,13 @@ impl Round {
             Input::Share(node, bytes) => self.barrier.add_part(node, bytes, now),
             Input::Lost(node, cause) => {
                 self.barrier.arrive(node, now);
-                if self.living.remove(&node) && !self.images.nodes.contains_key(&node) {
+                let is_needed = self.living.remove(&node) && !self.images.nodes.contains_key(&node);
+                if is_needed || self.awaits_new_host(node) {
                     self.fail((Some(node), cause));
                 }
             }
+            Input::Cancel(cause) if self.phase < Phase::Resume || self.is_about_to_retry() => self.fail((None, cause)),
+            Input::Cancel(_) => {}
             Input::Progress => self.barrier.note_progress(now),
             Input::Flushed(Ok(())) => self.flushed = true,
             Input::Committed(Ok(())) => {
@@ -201,6 +218,7 @@ impl Round {
                 return std::mem::take(&mut self.actions);
             }
             Input::Flushed(Err(cause)) | Input::Committed(Err(cause)) => self.fail((None, cause)),
+            Input::Tick if self.is_about_to_retry() && self.barrier.is_complete() => self.retry_move(now),
             Input::Tick if self.barrier.is_stalled(now) => {
                 if self.on_stall(now) {
                     return std::mem::take(&mut self.actions);
@@ -208,6 +226,7 @@ impl Round {
             }
             Input::Tick => {}
         }
+        self.give_up_new_host_if_failed(now);
         // After a call-off only `Resume` still gathers.
         if let Some(shares) = self.barrier.take_gathered().filter(|_| !self.called_off || self.phase == Phase::Resume) {
             self.actions.push(Action::Shared(shares));
@@ -220,7 +239,10 @@ impl Round {
         match answer {
             StepAnswer::Prepare(bytes) => self.resident_bytes += bytes,
             StepAnswer::Pause(Some(rank)) => self.held = Some(rank),
-            StepAnswer::Resume(pause) => self.images.pause = self.images.pause.max(pause),
+            StepAnswer::CopyAhead(_) | StepAnswer::HandOver(_) => {
+                self.moving.iter_mut().for_each(|moving| moving.note_answer(node, &answer));
+            }
+            StepAnswer::Resume(pause) | StepAnswer::Switch(pause) => self.images.pause = self.images.pause.max(pause),
             StepAnswer::Store(Stored { image, memory_bytes }) => {
                 self.images.nodes.insert(node, image);
                 self.images.memory_bytes += memory_bytes;
@@ -284,7 +306,7 @@ impl Round {
     /// Moves on from a phase in which no node owes an answer. Returns true if a new one began.
     fn advance(&mut self, now: Instant) -> bool {
         match self.phase {
-            Phase::Prepare if !self.config.stop && !self.called_off => {
+            Phase::Prepare if !self.config.stop && !self.called_off && self.moving.is_none() => {
                 if let Some(shortage) = self.config.space.shortage(self.resident_bytes) {
                     self.fail((None, Problem::DiskSpace(shortage)));
                 }
@@ -298,16 +320,26 @@ impl Round {
         }
         let next = match self.phase {
             _ if self.called_off && !self.resumed => Phase::Resume,
+            _ if self.is_about_to_retry() => return false,
             _ if self.called_off => {
                 let held = self.held.filter(|_| self.problems.is_empty());
                 self.end(held.map_or_else(|| RoundOutcome::Failed(self.problems.clone()), RoundOutcome::Held));
                 return false;
             }
+            Phase::SetUpNewHost => Phase::Introduce,
+            Phase::Introduce => Phase::CopyAhead,
+            Phase::CopyAhead => Phase::Prepare,
             Phase::Prepare => Phase::Pause,
             Phase::Pause => Phase::Freeze,
             Phase::Freeze => Phase::Drain,
             Phase::Drain => Phase::Dump,
+            Phase::Dump if self.moving.is_some() => Phase::Arrive,
             Phase::Dump if !self.config.stop => Phase::Resume,
+            Phase::Arrive => Phase::Resume,
+            Phase::Resume if self.moving.is_some() => {
+                self.end(RoundOutcome::Complete);
+                return false;
+            }
             Phase::Dump | Phase::Resume => Phase::Store,
             Phase::Store => Phase::FlushOutput,
             Phase::FlushOutput if self.flushed => Phase::Commit,
@@ -320,13 +352,17 @@ impl Round {
     fn enter(&mut self, phase: Phase, now: Instant) {
         self.phase = phase;
         self.stalls = 0;
+        if let Some(asked) = self.enter_move_phase() {
+            self.barrier = StepBarrier::new(asked, self.config.stall_timeout, now);
+            return;
+        }
         let step = match phase {
             Phase::Pause => {
                 self.paused_since = Some(now);
                 Some(step::Pause.into())
             }
             Phase::Freeze => {
-                self.actions.push(Action::Snapshot);
+                self.actions.extend(self.moving.is_none().then_some(Action::Snapshot));
                 Some(step::Freeze.into())
             }
             Phase::Drain => Some(step::Drain { marker: self.config.marker }.into()),
@@ -345,6 +381,7 @@ impl Round {
                 self.actions.push(Action::Commit(self.images.clone()));
                 None
             }
+            Phase::SetUpNewHost | Phase::Introduce | Phase::CopyAhead | Phase::Arrive => None,
             Phase::Prepare | Phase::FlushOutput => None,
         };
         let asked = self.living.iter().copied().filter(|_| step.is_some());

@@ -64,6 +64,9 @@ fn phase_of(step: &Step) -> Phase {
 
 fn answer_to(phase: Phase, node: NodeId) -> StepAnswer {
     match phase {
+        Phase::SetUpNewHost | Phase::Introduce | Phase::CopyAhead | Phase::Arrive => {
+            unreachable!("the simulator tests moves")
+        }
         Phase::Prepare => StepAnswer::Prepare(1 << 30),
         Phase::Pause => StepAnswer::Pause(None),
         Phase::Freeze => StepAnswer::Freeze(()),
@@ -120,6 +123,7 @@ impl Nodes<'_> {
         assert!(self.trace.end.is_none(), "{action:?} came after the end");
         let own = |phase| if self.scenario.launcher_fails == Some(phase) { Err(reported("disk full")) } else { Ok(()) };
         match action {
+            Action::Move(_) => unreachable!("the simulator tests moves"),
             Action::Step(step) => self.step(phase_of(&step)),
             Action::CallOff => {
                 self.inputs.extend(self.waiting.drain(..).map(|node| failed(node, FailureKind::CalledOff)))

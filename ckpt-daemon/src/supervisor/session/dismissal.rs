@@ -97,8 +97,9 @@ impl Session {
         if let SessionEnd::Failed(Fault::Startup { refused, .. }) = &mut end {
             *refused = !self.proxies.has_lost_a_connected_proxy();
         }
-        let lost_hosts = self.proxies.lost().union(&self.unfit).map(|&node| self.proxies.host(node)).collect();
-        Some(SessionResult { end, lost_hosts })
+        let lost_hosts =
+            self.proxies.lost_nodes().chain(self.unfit.iter().copied()).map(|node| self.proxies.host(node)).collect();
+        Some(SessionResult { end, lost_hosts, moves: std::mem::take(&mut self.moves) })
     }
 
     /// Ranks that may still be running must not be started a second time.

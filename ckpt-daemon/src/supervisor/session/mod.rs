@@ -3,6 +3,7 @@
 mod disk_drain;
 mod dismissal;
 mod job_roots;
+mod moves;
 mod ranks;
 mod round_outcome;
 mod rounds;
@@ -15,13 +16,14 @@ use super::{
     event::{ProxyEvent, SessionEvent},
     job_state::JobState,
     notice::{Activity, Notice, Refusal, StopReason},
-    problem::{Fault, HostProblems},
+    problem::{Fault, HostProblems, Problem},
     proxies::{ProxySet, ProxyUpdate},
+    proxy_numbers::is_spare,
     round::Input,
 };
 use crate::protocol::message::ProviderInUse;
 use crate::{
-    job::OutputOptions,
+    job::{Host, OutputOptions},
     protocol::{message::ToLauncher, timing::Timing},
 };
 use ckpt_abi::message::{Down, NodeId};
@@ -69,6 +71,8 @@ pub enum SessionEnd {
 pub struct SessionResult {
     pub end: SessionEnd,
     pub lost_hosts: BTreeSet<String>,
+    /// Each host that a move has left, and the one that it has gone to.
+    pub moves: Vec<(String, Host)>,
 }
 
 #[derive(Debug)]
@@ -91,6 +95,7 @@ struct NodeProgress {
 
 #[derive(Debug)]
 pub struct Session {
+    id: SessionId,
     state: JobState,
     output_options: Arc<OutputOptions>,
     stdin_node: Option<NodeId>,
@@ -110,6 +115,7 @@ pub struct Session {
     grace: Option<Grace>,
     /// The nodes whose hosts are not to be used again, although their proxies live.
     unfit: BTreeSet<NodeId>,
+    moves: Vec<(String, Host)>,
     progress: BTreeMap<NodeId, NodeProgress>,
     /// The nodes' warnings that have been shown. Each is shown once.
     warnings: HashSet<String>,
@@ -132,6 +138,7 @@ impl Session {
             folders: context.folders.clone(),
         })));
         let mut session = Self {
+            id,
             output_options: Arc::new(state.job.output.clone()),
             stdin_node: state.job.world.stdin_rank.and_then(|rank| state.node_of(rank)),
             proxies: ProxySet::new(
@@ -150,6 +157,7 @@ impl Session {
             end: None,
             grace: None,
             unfit: BTreeSet::new(),
+            moves: Vec::new(),
             progress: BTreeMap::new(),
             provider: None,
             warnings: HashSet::new(),
@@ -191,6 +199,7 @@ impl Session {
             SessionEvent::BranchNoted => self.on_own_step_done(Ok(())),
             SessionEvent::StartNoted(result) => self.on_start_noted(result, context),
             SessionEvent::OutputRolledBack(result) => self.on_output_rolled_back(result),
+            SessionEvent::NewHostFailed(cause) => self.cancel_move(Problem::Reported(cause), context),
             SessionEvent::Failed(cause) => {
                 self.end.get_or_insert(SessionEnd::Refused(Refusal::Io(cause)));
             }
@@ -240,6 +249,8 @@ impl Session {
                 self.finish(context);
             } else if self.next_round_due(context).is_some_and(|due| due <= context.now()) {
                 self.begin_round(context);
+            } else {
+                self.begin_move_if_asked(context);
             }
         }
         if self.is_done_with_ranks(context) {
@@ -270,6 +281,9 @@ impl Session {
     fn on_proxy_update(&mut self, update: ProxyUpdate, context: &mut Context) {
         match (update, &self.phase) {
             (ProxyUpdate::Message(node, message), _) => self.on_message(node, message, context),
+            (ProxyUpdate::Lost(spare, problem), _) if is_spare(spare) => {
+                self.on_round_input(Input::Lost(spare, problem), context);
+            }
             (ProxyUpdate::Lost(node, problem), SessionPhase::Starting(_)) => {
                 self.on_lost_in_startup(node, problem, context);
             }
@@ -299,6 +313,8 @@ impl Session {
                 }
                 Input::Progress
             }
+            // A proxy that serves no node does not speak for the job.
+            ToLauncher::Job(_) | ToLauncher::Terminated if is_spare(node) => return,
             ToLauncher::Claim(names) => return self.on_claim(node, names, context),
             ToLauncher::Job(up) => return self.on_job_root_message(node, up, context),
             ToLauncher::Drained(time) => return context.history.note_drain(time),
@@ -308,7 +324,7 @@ impl Session {
             ToLauncher::Terminated if self.state.job.world.shield_sigterm && context.takes_checkpoints() => {
                 return self.force_stop(StopReason::Sigterm, context);
             }
-            ToLauncher::Terminated | ToLauncher::Lost(_) => return,
+            ToLauncher::Terminated | ToLauncher::Lost(_) | ToLauncher::Fetch(_) | ToLauncher::HasFetched(_) => return,
         };
         self.on_step_input(input, context);
     }
@@ -347,6 +363,7 @@ impl Session {
         }
         context.notify(Notice::Stopping(reason));
         self.rounds.stop_job_if_in_time();
+        self.cancel_move(Problem::StopComesFirst, context);
     }
 
     fn show_progress(&self, context: &mut Context) {

@@ -132,7 +132,8 @@ impl Session {
         } else {
             self.fail(fault, context);
         }
-        self.on_round_input(Input::Lost(node, problem), context);
+        self.on_round_input(Input::Lost(node, problem.clone()), context);
+        self.cancel_unopened_move(problem, context);
         for rank in ranks {
             self.state.exits.record(rank, KILLED, MpiStage::Initialized);
             if self.end.is_none() {

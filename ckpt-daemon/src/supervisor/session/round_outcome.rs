@@ -25,6 +25,19 @@ impl Session {
         let summary = round.open.as_ref().and_then(|open| open.summary);
         let job_goes_on = job == JobCondition::Running && self.end.is_none();
         match (outcome, summary) {
+            (RoundOutcome::Complete | RoundOutcome::Held(_), None) if round.moving.is_some() => {
+                // A move that a rank has held off ends only if the job cannot be resumed.
+                match &job {
+                    JobCondition::Broken(problems) => {
+                        let fault = Fault::NotResumed {
+                            problems: self.proxies.locate(problems.clone()),
+                            checkpoint_complete: false,
+                        };
+                        self.report_failure(&mut round, FailureReason::JobFailed(fault), context);
+                    }
+                    _ => self.report_move(&round, context),
+                }
+            }
             (_, Some(summary)) => {
                 let summary = CheckpointSummary { job_stopped: job == JobCondition::Stopped, ..summary };
                 self.on_round_complete(&mut round, summary, context);
@@ -40,7 +53,9 @@ impl Session {
             abandon(&round, context);
         }
         let pause = summary.map_or(context.now() - round.began, |summary| summary.pause);
-        self.schedule_next_round(round.began, pause, context);
+        if round.moving.is_none() {
+            self.schedule_next_round(round.began, pause, context);
+        }
         let end = match job {
             JobCondition::Running => return,
             JobCondition::Stopped => SessionEnd::Stopped { forced: !is_asked_to_stop },
@@ -90,6 +105,9 @@ impl Session {
             return;
         }
         round.has_reported_failure = true;
+        if let Some(moving) = &round.moving {
+            return moving.report_failure(reason, context);
+        }
         let next_num = context.history.latest_num().map_or(0, |num| num + 1);
         let num = round.open.as_ref().map_or(next_num, |open| open.begun.attempt.num);
         let failure = CheckpointFailure { num, reason };
@@ -131,6 +149,9 @@ impl Session {
 
     /// The next round may never begin, so neither commands nor ranks are left to wait for it.
     fn turn_waiting_requests_away(&mut self, stuck: &StuckRound, context: &mut Context) {
+        for (command, _) in std::mem::take(&mut context.requests.moves) {
+            context.reply(command, Reply::Blocked(stuck.clone()));
+        }
         let Some(waiting) = context.requests.pending_mut().map(std::mem::take) else { return };
         for command in waiting.commands {
             context.reply(command, Reply::Blocked(stuck.clone()));
@@ -159,7 +180,7 @@ impl Session {
     }
 }
 
-/// Removes what a failed round has stored.
+/// Removes what a move or a failed round has stored.
 fn abandon(round: &ActiveRound, context: &mut Context) {
     if let Some(open) = &round.open {
         context.store(StoreAction::Abandon(open.begun.attempt));

@@ -1,6 +1,6 @@
 //! Runs a session's rounds: when one begins, and how the actions of its state machine are carried out.
 
-use super::{Session, SessionEnd, SessionPhase};
+use super::{Session, SessionEnd, SessionPhase, moves::ActiveMove};
 use crate::{
     job::SavedOutput,
     protocol::{message::ToProxy, step::Prepare},
@@ -43,6 +43,8 @@ pub struct ActiveRound {
     pub request: CheckpointRequest,
     /// It is one of the tries at a forced stop.
     pub serves_forced_stop: bool,
+    /// This exists if the round is a move, which serves no request for a checkpoint.
+    pub moving: Option<ActiveMove>,
     pub began: Instant,
     /// This is `None` until the store has given the round a number.
     pub open: Option<OpenRound>,
@@ -53,7 +55,7 @@ pub struct ActiveRound {
 #[derive(Debug)]
 pub struct OpenRound {
     pub begun: BegunAttempt,
-    machine: Round,
+    pub machine: Round,
     /// The node that stores each chunk of the job's files.
     chunk_owners: HashMap<ChunkName, NodeId>,
     /// The launcher's state at the moment when every job root was paused.
@@ -87,7 +89,7 @@ impl Rounds {
 
     /// Makes the round under way serve the forced stop. If it is too late for that, the next round does.
     pub fn stop_job_if_in_time(&mut self) {
-        let Some(current) = &mut self.current else { return };
+        let Some(current) = self.current.as_mut().filter(|current| current.moving.is_none()) else { return };
         current.serves_forced_stop = current.open.as_mut().is_none_or(|open| open.machine.stop_job_if_in_time());
     }
 
@@ -116,11 +118,22 @@ impl Session {
     }
 
     pub(super) fn begin_round(&mut self, context: &mut Context) {
+        let request = context.requests.take_pending();
+        self.ask_for_attempt(request, None, context);
+    }
+
+    pub(super) fn ask_for_attempt(
+        &mut self,
+        request: CheckpointRequest,
+        moving: Option<ActiveMove>,
+        context: &mut Context,
+    ) {
         self.rounds.last_id.0 += 1;
         context.store(StoreAction::Begin(self.rounds.last_id));
         self.rounds.current = Some(ActiveRound {
-            request: context.requests.take_pending(),
-            serves_forced_stop: context.requests.is_trying_to_stop(),
+            request,
+            serves_forced_stop: moving.is_none() && context.requests.is_trying_to_stop(),
+            moving,
             began: context.now(),
             open: None,
             has_reported_failure: false,
@@ -132,24 +145,18 @@ impl Session {
             return;
         }
         match begun {
-            Ok(begun) => self.send_prepare(begun, context),
+            Ok(begun) => self.open_round(begun, context),
             Err(cause) => self.fail_unopened_round(Problem::Reported(cause), context),
         }
     }
 
-    fn fail_unopened_round(&mut self, problem: Problem, context: &mut Context) {
+    pub(super) fn fail_unopened_round(&mut self, problem: Problem, context: &mut Context) {
         self.conclude_round(RoundOutcome::Failed(vec![(None, problem)]), JobCondition::Running, context);
     }
 
-    fn send_prepare(&mut self, begun: BegunAttempt, context: &mut Context) {
-        let Some(current) = &mut self.rounds.current else { return };
+    fn open_round(&mut self, begun: BegunAttempt, context: &mut Context) {
+        let Some(current) = &self.rounds.current else { return };
         let stop = current.request.stop || current.serves_forced_stop;
-        let nodes = self.state.living_nodes();
-        for &node in &nodes {
-            let base = context.history.latest.as_ref().and_then(|latest| latest.image_of(node)).cloned();
-            let step = Prepare { attempt: begun.attempt, base, stop }.into();
-            self.proxies.send(vec![node], ToProxy::Step(step), context);
-        }
         let previous = context.history.latest.as_ref().map(|latest| Footprint {
             memory_bytes: latest.manifest.memory_bytes,
             stored_bytes: latest.manifest.stored_bytes(),
@@ -160,12 +167,30 @@ impl Session {
             stall_timeout: self.state.settings.stall_timeout(),
             space: Space { free_bytes: begun.free_bytes, previous },
         };
-        let machine = Round::new(nodes.into_iter().collect(), config, context.now());
-        current.open = Some(OpenRound { begun, machine, chunk_owners: HashMap::new(), snapshot: None, summary: None });
+        let nodes = self.state.living_nodes().into_iter().collect();
+        let machine = if current.moving.is_some() {
+            context.act(Action::Progress(ProgressAction::BeginMove));
+            Round::for_move(nodes, self.start_new_proxies(context), config, context.now())
+        } else {
+            self.send_prepare(Prepare { attempt: begun.attempt, base: None, stop, is_move: false }, context);
+            context.act(Action::Progress(ProgressAction::BeginCheckpoint(begun.attempt.num)));
+            Round::new(nodes, config, context.now())
+        };
+        let open = OpenRound { begun, machine, chunk_owners: HashMap::new(), snapshot: None, summary: None };
+        if let Some(current) = &mut self.rounds.current {
+            current.open = Some(open);
+        }
         for progress in self.progress.values_mut() {
             progress.bytes = 0;
         }
-        context.act(Action::Progress(ProgressAction::BeginCheckpoint(begun.attempt.num)));
+    }
+
+    /// Sends `step` to each node, with that node's base.
+    pub(super) fn send_prepare(&mut self, step: Prepare, context: &mut Context) {
+        for node in self.state.living_nodes() {
+            let base = context.history.latest.as_ref().and_then(|latest| latest.image_of(node)).cloned();
+            self.proxies.send(vec![node], ToProxy::Step(Prepare { base, ..step }.into()), context);
+        }
     }
 
     pub(super) fn tick_round(&mut self, context: &mut Context) {
@@ -234,7 +259,11 @@ impl Session {
                     self.proxies.send_to_all(ToProxy::Step(step), context);
                 }
                 round::Action::CallOff => self.proxies.send_to_all(ToProxy::CallOff, context),
-                round::Action::Shared(parts) => self.proxies.send_to_all(ToProxy::Shared(parts), context),
+                round::Action::Shared(parts) => {
+                    let nodes = self.rounds.round().map(Round::gathering_nodes).unwrap_or_default();
+                    self.proxies.send(nodes, ToProxy::Shared(parts), context);
+                }
+                round::Action::Move(action) => self.carry_out_move(action, context),
                 round::Action::Snapshot => self.take_snapshot(context),
                 round::Action::Commit(images) => self.commit(images, context),
                 round::Action::Slow(late) => context.notify(Notice::ResumeIsSlow(self.proxies.locate(late))),

@@ -84,28 +84,19 @@ impl Startup {
 
 impl Session {
     pub(super) fn send_set_up(&mut self, context: &mut Context) {
-        let state = &self.state;
-        let rank_count = |node: NodeId| state.weight_of(node);
-        let mut ranks_on_host: HashMap<&str, u32> = HashMap::new();
-        for (&node, host) in &state.hosts {
-            *ranks_on_host.entry(&host.name).or_default() += rank_count(node);
+        let mut ranks_on_host: HashMap<String, u32> = HashMap::new();
+        for (&node, host) in &self.state.hosts {
+            *ranks_on_host.entry(host.name.clone()).or_default() += self.state.weight_of(node);
         }
-        self.proxies.send_to_all(ToProxy::World(Box::new(state.job.world.clone())), context);
+        self.proxies.send_to_all(ToProxy::World(Box::new(self.state.job.world.clone())), context);
         let mut ranks_so_far: HashMap<&str, u32> = HashMap::new();
-        for (&node, host) in &state.hosts {
+        for (&node, host) in &self.state.hosts {
             let ranks_before = ranks_so_far.entry(&host.name).or_default();
             let set_up = SetUp {
-                world: Default::default(),
-                binding: state.job.binding.clone(),
-                ranks_before: *ranks_before,
-                ranks_on_host: ranks_on_host[host.name.as_str()],
-                settings: state.settings.clone(),
-                visible_gpus: context.request.visible_gpus.clone(),
-                providers: context.request.providers.clone(),
-                prefix: state.job.checkpoints.then(|| (context.request.prefix.clone(), context.lease_generation)),
                 image: context.history.latest.as_ref().and_then(|latest| latest.image_of(node)).cloned(),
+                ..set_up_step(&self.state, node, *ranks_before, ranks_on_host[&host.name], context)
             };
-            *ranks_before += rank_count(node);
+            *ranks_before += self.state.weight_of(node);
             self.proxies.send(vec![node], ToProxy::Step(Step::SetUp(Box::new(set_up))), context);
         }
     }
@@ -304,6 +295,28 @@ impl Session {
             request.held_since = None;
         }
         self.schedule_next_round(context.now(), Duration::ZERO, context);
+    }
+}
+
+pub(super) fn set_up_step(
+    state: &JobState,
+    node: NodeId,
+    ranks_before: u32,
+    ranks_on_host: u32,
+    context: &Context,
+) -> SetUp {
+    SetUp {
+        world: Default::default(),
+        node,
+        is_arriving: false,
+        binding: state.job.binding.clone(),
+        ranks_before,
+        ranks_on_host,
+        settings: state.settings.clone(),
+        visible_gpus: context.request.visible_gpus.clone(),
+        providers: context.request.providers.clone(),
+        prefix: state.job.checkpoints.then(|| (context.request.prefix.clone(), context.lease_generation)),
+        image: None,
     }
 }
 

@@ -13,10 +13,12 @@ impl Session {
         status.command = self.state.job.command_line();
         status.provider.clone_from(&self.provider);
         status.phase = self.rounds.phase();
+        status.moving = self.move_status();
         status.stage = match self.phase {
             _ if self.end.is_some() => JobStage::Ending,
             SessionPhase::Starting(_) if context.history.latest.is_some() => JobStage::Restarting,
             SessionPhase::Starting(_) => JobStage::Starting,
+            _ if status.moving.is_some() => JobStage::Moving,
             _ if status.phase.is_some() => JobStage::Checkpointing,
             _ => JobStage::Running,
         };

@@ -106,8 +106,8 @@ impl<'a> Checker<'a> {
 
     pub fn on_event(&mut self, event: &Event, timeline: &Timeline) {
         match event {
-            &Event::Command(id, question) => {
-                self.commands.insert(id, (question, timeline.time().wall));
+            Event::Command(id, question) => {
+                self.commands.insert(*id, (question.clone(), timeline.time().wall));
                 self.request_is_open |= matches!(question, Question::Checkpoint { .. });
             }
             Event::Signal(Signal::SIGUSR1 | Signal::SIGALRM) => {
@@ -234,6 +234,7 @@ impl<'a> Checker<'a> {
                 self.failures += 1;
                 self.request_is_open &= !matches!(failure.reason, FailureReason::Stuck(_));
             }
+            Notice::MoveFailed(failure) => self.request_is_open &= !matches!(failure.reason, FailureReason::Stuck(_)),
             Notice::RoundStillStuck(_) => self.request_is_open = false,
             Notice::RollingBack { .. } => {
                 assert!(timeline.work_is_at_risk, "a failed checkpoint has cost the job its work")
@@ -250,7 +251,7 @@ impl<'a> Checker<'a> {
 
     fn check_reply(&mut self, id: CommandId, reply: &Reply, store: &Store) {
         let (question, asked_at) = self.commands.remove(&id).expect("a command is answered once");
-        match (question, reply) {
+        match (&question, reply) {
             (Question::Status, Reply::Status(status)) => self.check_plans(status, asked_at),
             (Question::Checkpoint { stop }, Reply::Complete(summary)) => {
                 assert!(summary.job_stopped || !stop, "a job that was to stop goes on");
@@ -260,6 +261,7 @@ impl<'a> Checker<'a> {
                 assert!(is_fresh, "a command is given a checkpoint from before it asked");
             }
             (Question::Checkpoint { .. }, Reply::Failed(_) | Reply::Blocked(_) | Reply::JobEndedFirst) => {}
+            (Question::Move(_), Reply::Moved(_) | Reply::MoveFailed(_) | Reply::Blocked(_) | Reply::JobEndedFirst) => {}
             _ => panic!("{reply:?} is no answer to {question:?}"),
         }
     }

@@ -5,6 +5,7 @@ use super::{
     scenario::{HEARTBEAT, NodeDisturbance, Scenario},
     timeline::{ClusterHappening, Happening, Timeline},
 };
+use crate::protocol::{message::ToProxy, step::Step};
 use crate::supervisor::{
     action::{ProxyAction, ProxyLaunch, SessionId},
     event::{Disconnection, Event, ProxyEvent, SessionEvent, StarterInfo},
@@ -52,16 +53,35 @@ impl Cluster {
         }
     }
 
-    pub fn current(&self) -> &[Proxy] {
-        &self.proxies[self.first_current..]
+    /// The proxies that serve the latest session's nodes.
+    pub fn current(&self) -> Vec<&Proxy> {
+        self.proxies[self.first_current..].iter().filter(|proxy| !proxy.is_spare).collect()
+    }
+
+    /// Checks what is about to be sent to a proxy, and notes a switch to a new one.
+    fn note_message(&mut self, number: NodeId, message: &ToProxy) -> Option<()> {
+        let proxy = self.proxy_of(number)?;
+        let node = proxy.node;
+        let may_thaw = matches!(message, ToProxy::Step(Step::Resume(_)) | ToProxy::Job(_));
+        assert!(!(proxy.is_spare && may_thaw), "a second copy of a node is told to run");
+        if proxy.is_spare && matches!(message, ToProxy::Step(Step::Switch(_))) {
+            assert!(proxy.program.is_some(), "a node is switched to a proxy that has not restored it");
+            for proxy in self.proxies[self.first_current..].iter_mut().filter(|proxy| proxy.node == node) {
+                let is_new = proxy.number == number;
+                assert!(is_new || proxy.is_dismissed, "a node has two proxies");
+                assert!(proxy.is_spare || proxy.running_since.is_none(), "two copies of a node run");
+                proxy.is_spare = !is_new;
+            }
+        }
+        Some(())
     }
 
     pub fn earlier(&self) -> &[Proxy] {
         &self.proxies[..self.first_current]
     }
 
-    fn proxy_of(&mut self, node: NodeId) -> Option<&mut Proxy> {
-        self.proxies[self.first_current..].iter_mut().find(|proxy| proxy.node == node)
+    fn proxy_of(&mut self, number: NodeId) -> Option<&mut Proxy> {
+        self.proxies[self.first_current..].iter_mut().find(|proxy| proxy.number == number)
     }
 
     pub fn has_running_starters(&self) -> bool {
@@ -80,9 +100,16 @@ impl Cluster {
 
     pub fn carry_out(&mut self, action: ProxyAction, timeline: &mut Timeline) -> Option<Event> {
         match action {
-            ProxyAction::Start(launch) => return Some(self.start(*launch, timeline)),
+            ProxyAction::Start(launch) => {
+                self.session = launch.session;
+                self.first_current = self.proxies.len();
+                self.starters.clear();
+                return Some(self.start(*launch, false, timeline));
+            }
+            ProxyAction::StartMore(launch) => return Some(self.start(*launch, true, timeline)),
             ProxyAction::Send(nodes, message) => {
                 for node in nodes {
+                    self.note_message(node, &message)?;
                     self.proxy_of(node)?.queue_for_proxy(Some(message.clone()), timeline);
                 }
             }
@@ -114,10 +141,7 @@ impl Cluster {
         None
     }
 
-    fn start(&mut self, launch: ProxyLaunch, timeline: &mut Timeline) -> Event {
-        self.session = launch.session;
-        self.first_current = self.proxies.len();
-        self.starters.clear();
+    fn start(&mut self, launch: ProxyLaunch, are_spare: bool, timeline: &mut Timeline) -> Event {
         let mut infos: Vec<StarterInfo> = Vec::new();
         for (node, host) in launch.hosts {
             if infos.is_empty() || !self.scenario.has_one_starter {
@@ -129,8 +153,9 @@ impl Cluster {
             self.starters.last_mut().unwrap().proxies.push(index);
             let is_down = self.is_down(&host.name, timeline.now);
             self.proxies.push(Proxy::new(index, launch.session, node, host.name, &self.scenario));
+            self.proxies[index].is_spare = are_spare;
             if is_down || timeline.draws_fault(1) {
-                timeline.work_is_at_risk = true;
+                timeline.work_is_at_risk |= !are_spare;
                 // The starter either fails or hangs.
                 if timeline.random.bool() {
                     self.end_starter(self.starters.len() - 1, 255 << 8, timeline);
@@ -175,9 +200,12 @@ impl Cluster {
         let is_heard =
             |proxy: &Proxy| proxy.is_remote && proxy.is_in_use() && !proxy.has_ended && !proxy.is_cut_off(now);
         let heard_hosts: HashSet<_> =
-            self.current().iter().filter(|proxy| is_heard(proxy)).map(|proxy| &proxy.host).collect();
+            self.current().into_iter().filter(|proxy| is_heard(proxy)).map(|proxy| &proxy.host).collect();
         let are_others_heard = heard_hosts.len() > 1;
-        let Some(proxy) = self.proxy_of(node) else { return };
+        let Some(number) = self.current().iter().find(|proxy| proxy.node == node).map(|proxy| proxy.number) else {
+            return;
+        };
+        let Some(proxy) = self.proxy_of(number) else { return };
         let was_heard = is_heard(proxy);
         proxy.disturb(disturbance, timeline);
         if let NodeDisturbance::CutOff { time, .. } = disturbance {
@@ -185,6 +213,15 @@ impl Cluster {
             proxy.lost_by = is_lost.then_some(now + HEARTBEAT * 3 / 2);
             let host = proxy.host.clone();
             self.down_until.insert(host, now + time);
+        }
+    }
+
+    /// Disturbs the proxy that a move has last started, unless that has taken over.
+    pub fn disturb_new_host(&mut self, disturbance: NodeDisturbance, timeline: &mut Timeline) {
+        if let Some(proxy) = self.proxies.last_mut().filter(|proxy| proxy.is_spare && !proxy.has_run) {
+            // The launcher may be switching to it before it hears of this.
+            timeline.work_is_at_risk |= proxy.program.is_some();
+            proxy.disturb(disturbance, timeline);
         }
     }
 

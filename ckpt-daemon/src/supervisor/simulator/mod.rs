@@ -19,7 +19,7 @@ use super::{
     notice::Refusal,
     stdin::CHUNK_BYTES,
 };
-use crate::protocol::command::Question;
+use crate::protocol::command::{MoveOrder, Question};
 use checker::Checker;
 use cluster::Cluster;
 use scenario::{Disturbance, HEARTBEAT, PrefixInOutage, Scenario};
@@ -166,11 +166,20 @@ impl Simulation<'_> {
         match disturbance {
             Disturbance::Signal(signal) => self.inbox.push_front(Event::Signal(signal)),
             Disturbance::Command { stop } if self.store.is_leased => self.call(Question::Checkpoint { stop }),
+            Disturbance::Move(node, beside) if self.store.is_leased => {
+                let host_of = |node| {
+                    self.cluster.current().iter().find(|proxy| proxy.node == node).map(|proxy| proxy.host.clone())
+                };
+                let from = host_of(node).unwrap_or_default();
+                let to = beside.and_then(host_of).unwrap_or(format!("new{}", self.commands));
+                self.call(Question::Move(MoveOrder { from, to, user: None, accepted: Default::default() }));
+            }
+            Disturbance::NewHost(fault) => self.cluster.disturb_new_host(fault, &mut self.timeline),
             Disturbance::LeaseTaken if self.store.is_leased => {
                 self.store.lease_was_taken = true;
                 self.inbox.push_back(Event::LeaseLost);
             }
-            Disturbance::Command { .. } | Disturbance::LeaseTaken => {}
+            Disturbance::Command { .. } | Disturbance::Move(..) | Disturbance::LeaseTaken => {}
             Disturbance::OutputClosed => self.inbox.push_back(Event::OutputClosed),
             Disturbance::OutputFails => self.inbox.push_back(Event::OutputFailed("disk full".into())),
             Disturbance::SuspendLauncher(time) => self.suspended_until = self.timeline.now + time,

@@ -16,6 +16,7 @@ use crate::{
     },
 };
 use ckpt_abi::message::{Down, NodeId, Stream, Up};
+use ckpt_lib::resource::MoveRole;
 use ckpt_storage::{Attempt, ImageId, NodeImage};
 use std::{
     collections::{HashMap, VecDeque},
@@ -49,7 +50,11 @@ pub struct Proxy {
     /// Its place in the cluster's list.
     index: usize,
     pub session: SessionId,
+    /// The number by which the driver knows it.
+    pub number: NodeId,
     pub node: NodeId,
+    /// It serves no node: a move has started it and not yet succeeded, or has replaced it.
+    pub is_spare: bool,
     pub host: String,
     pub has_ended: bool,
 
@@ -82,6 +87,7 @@ pub struct Proxy {
     restores: Option<ImageId>,
     attempt: Option<Attempt>,
     dumped: Option<Program>,
+    is_leaving: bool,
 
     pub program: Option<Program>,
     /// The messages that wait while the job root is not there yet, or is suspended.
@@ -95,12 +101,14 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn new(index: usize, session: SessionId, node: NodeId, host: String, scenario: &Scenario) -> Self {
+    pub fn new(index: usize, session: SessionId, number: NodeId, host: String, scenario: &Scenario) -> Self {
         let is_remote = !scenario.is_launchers_host(&host);
         Self {
             index,
             session,
-            node,
+            number,
+            node: number,
+            is_spare: false,
             host,
             has_ended: false,
             is_connected: false,
@@ -125,6 +133,7 @@ impl Proxy {
             restores: None,
             attempt: None,
             dumped: None,
+            is_leaving: false,
             program: None,
             for_job_root: Vec::new(),
             running_since: None,
@@ -195,7 +204,7 @@ impl Proxy {
     }
 
     fn send(&mut self, message: ToLauncher, timeline: &mut Timeline) {
-        self.report(ProxyEvent::Message(self.node, message), timeline);
+        self.report(ProxyEvent::Message(self.number, message), timeline);
     }
 
     fn send_from_ranks(&mut self, messages: impl IntoIterator<Item = Up>, timeline: &mut Timeline) {
@@ -206,7 +215,7 @@ impl Proxy {
 
     fn end(&mut self, timeline: &mut Timeline) {
         self.has_ended = true;
-        self.report(ProxyEvent::Disconnected(self.node, Disconnection::Closed), timeline);
+        self.report(ProxyEvent::Disconnected(self.number, Disconnection::Closed), timeline);
     }
 
     /// Returns what the launcher sees of it.
@@ -232,7 +241,7 @@ impl Proxy {
                 for message in std::mem::take(&mut self.backlog) {
                     self.queue_for_proxy(message, timeline);
                 }
-                seen = Some(ProxyEvent::Connected { node: self.node, is_remote: self.is_remote });
+                seen = Some(ProxyEvent::Connected { node: self.number, is_remote: self.is_remote });
             }
             ClusterHappening::ToProxy(None) if self.ignores_dismissal => {}
             ClusterHappening::ToProxy(None) => self.end(timeline),
@@ -287,11 +296,11 @@ impl Proxy {
     /// Does all that is due, and makes sure of being woken for what comes next.
     fn work(&mut self, scenario: &Scenario, images: &mut Images, timeline: &mut Timeline) {
         let now = timeline.now;
-        let is_changing_ranks =
-            self.fate.is_some() && matches!(self.steps[0], Step::Launch(_) | Step::Restore(_) | Step::Freeze(_));
+        let is_changing_ranks = self.fate.is_some()
+            && matches!(self.steps[0], Step::Launch(_) | Step::Restore(_) | Step::Arrive(_) | Step::Freeze(_));
         let ends_unpermitted = is_changing_ranks && now >= self.permit_until + TIMING.permit_grace();
         if !self.has_ended && (ends_unpermitted || now >= self.last_heard + TIMING.longest_reconnect()) {
-            timeline.work_is_at_risk |= ends_unpermitted;
+            timeline.work_is_at_risk |= ends_unpermitted && !self.is_spare;
             self.end(timeline);
         }
         if self.has_ended {
@@ -330,8 +339,10 @@ impl Proxy {
     fn work_on_steps(&mut self, scenario: &Scenario, images: &mut Images, timeline: &mut Timeline) {
         while let Some(step) = self.steps.front() {
             let needs_permit = match step {
-                Step::Launch(_) | Step::Restore(_) | Step::Pause(_) | Step::Freeze(_) => self.fate.is_none(),
-                Step::Resume(_) => true,
+                Step::Launch(_) | Step::Restore(_) | Step::Arrive(_) | Step::Pause(_) | Step::Freeze(_) => {
+                    self.fate.is_none()
+                }
+                Step::Resume(_) | Step::Switch(_) => true,
                 _ => false,
             };
             if needs_permit && timeline.now >= self.permit_until {
@@ -348,7 +359,7 @@ impl Proxy {
                 }
                 _ => return,
             };
-            self.has_run |= matches!(self.steps.pop_front(), Some(Step::Launch(_) | Step::Resume(_)));
+            self.has_run |= matches!(self.steps.pop_front(), Some(Step::Launch(_) | Step::Resume(_) | Step::Switch(_)));
             self.fate = None;
             self.send(answer, timeline);
         }
@@ -356,7 +367,16 @@ impl Proxy {
 
     fn begin_step(&mut self, scenario: &Scenario, images: &Images, timeline: &mut Timeline) -> Fate {
         match &self.steps[0] {
-            Step::SetUp(set_up) => self.restores = set_up.image.as_ref().and_then(|image| image.id),
+            Step::SetUp(set_up) => {
+                self.node = set_up.node;
+                self.restores = set_up.image.as_ref().and_then(|image| image.id);
+            }
+            Step::Arrive(step) => {
+                let id = step.image.id.expect("the node has been handed over");
+                assert_eq!(id.node, self.node, "a node is given another's image");
+                self.program = Some(images[&id].clone());
+            }
+            Step::Introduce(step) => self.is_leaving = step.role == MoveRole::Leaving,
             Step::Launch(_) => {
                 self.program = Some(Program::new(self.node, scenario));
                 self.running_since = Some(timeline.now);
@@ -368,7 +388,7 @@ impl Proxy {
             }
             Step::Prepare(step) => {
                 self.attempt = Some(step.attempt);
-                self.has_seen_a_round = true;
+                self.has_seen_a_round |= !step.is_move;
             }
             Step::Pause(_) if timeline.now >= self.holds_checkpoints_until => {
                 if let Some(program) = self.program.as_mut().filter(|_| scenario.ranks_race_the_pause) {
@@ -377,16 +397,16 @@ impl Proxy {
                 }
                 self.running_since = None;
             }
-            Step::Freeze(_) | Step::Drain(_) | Step::Dump(_) => {
+            Step::Freeze(_) | Step::Drain(_) | Step::Dump(_) | Step::HandOver(_) => {
                 assert!(self.running_since.is_none(), "a job root that has not paused is frozen");
             }
             _ => {}
         }
-        let is_rare = matches!(self.steps[0], Step::Check(_) | Step::Restore(_));
+        let is_rare = matches!(self.steps[0], Step::Check(_) | Step::Restore(_) | Step::Arrive(_));
         if timeline.draws_fault(if is_rare { 6 } else { 1 }) {
             return self.draw_bad_fate(timeline);
         }
-        if matches!(self.steps[0], Step::Check(_)) {
+        if matches!(self.steps[0], Step::Check(_) | Step::Introduce(_)) {
             self.send(ToLauncher::Share(Default::default()), timeline);
             return Fate::Gathers;
         }
@@ -410,11 +430,16 @@ impl Proxy {
             5 => Fate::WaitsForCallOff,
             _ => Fate::Hangs,
         };
-        let pauses_the_job =
-            matches!(step, Step::Pause(_) | Step::Freeze(_) | Step::Drain(_) | Step::Dump(_) | Step::Store(_));
+        let pauses_the_job = matches!(
+            step,
+            Step::Pause(_) | Step::Freeze(_) | Step::Drain(_) | Step::Dump(_) | Step::HandOver(_) | Step::Store(_)
+        );
         let costs_only_the_checkpoint = match fate {
             Fate::Succeeds { shows_progress: true, .. } => true,
-            _ if matches!(step, Step::Prepare(_) | Step::DrainDisk(_)) => true,
+            _ if self.is_spare => true,
+            _ if matches!(step, Step::Introduce(_) | Step::CopyAhead(_) | Step::Prepare(_) | Step::DrainDisk(_)) => {
+                true
+            }
             Fate::Succeeds { at, .. } => pauses_the_job && at - now < STALL_TIMEOUT * 3 / 2,
             Fate::Fails { .. } | Fate::WaitsForCallOff => pauses_the_job,
             Fate::Gathers | Fate::Hangs => false,
@@ -452,6 +477,18 @@ impl Proxy {
                 let image = NodeImage { id: Some(id), stored_bytes: MEMORY_BYTES, ..NodeImage::default() };
                 step.answer(Stored { image, memory_bytes: MEMORY_BYTES })
             }
+            Step::Introduce(step) => step.answer(()),
+            Step::CopyAhead(step) => step.answer(MEMORY_BYTES),
+            Step::HandOver(step) => {
+                let id = ImageId { attempt: self.attempt.expect("the round was prepared"), node: self.node };
+                images.insert(id, self.program.clone().expect("the node has ranks"));
+                step.answer(self.is_leaving.then(|| NodeImage { id: Some(id), ..NodeImage::default() }))
+            }
+            Step::Arrive(step) => step.answer(()),
+            Step::Switch(step) => {
+                self.running_since = Some(timeline.now);
+                step.answer(Duration::from_millis(50))
+            }
             Step::DrainDisk(step) => step.answer(Ok(())),
         }
     }
@@ -478,7 +515,7 @@ impl Proxy {
             NodeDisturbance::KillJobRoot => self.send(ToLauncher::Lost("its job root has died".into()), timeline),
             NodeDisturbance::IgnoreDismissal => self.ignores_dismissal = !self.is_dismissed,
             NodeDisturbance::ResetConnection { reconnects_after } => {
-                self.report(ProxyEvent::Disconnected(self.node, Disconnection::Broken), timeline);
+                self.report(ProxyEvent::Disconnected(self.number, Disconnection::Broken), timeline);
                 self.cut_off(reconnects_after, timeline.now);
             }
             NodeDisturbance::CutOff { .. } if self.is_cut_off(timeline.now) => {}

@@ -32,6 +32,10 @@ pub enum Disturbance {
     Command {
         stop: bool,
     },
+    /// `ckpt move` calls, for the host of this node. It names that of another node, or else a new one.
+    Move(NodeId, Option<NodeId>),
+    /// The proxy that a move has started is disturbed.
+    NewHost(NodeDisturbance),
     LeaseTaken,
     OutputClosed,
     OutputFails,
@@ -78,6 +82,7 @@ impl Disturbance {
     pub fn may_cost_work(self, scenario: &Scenario) -> bool {
         match self {
             Self::Signal(Signal::SIGUSR1 | Signal::SIGALRM | Signal::SIGTSTP) | Self::Command { .. } => false,
+            Self::Move(..) | Self::NewHost(_) => false,
             Self::Signal(Signal::SIGTERM) => !scenario.stops_on_sigterm(),
             Self::Node(_, NodeDisturbance::RankAsksForCheckpoint | NodeDisturbance::RankHoldsCheckpointsOff(_)) => {
                 false
@@ -273,7 +278,9 @@ fn settings(random: &mut Rng) -> Settings {
 fn disturbance(node_count: NodeId, random: &mut Rng) -> Disturbance {
     let node = random.u32(..node_count);
     let on_node = |disturbance| Disturbance::Node(node, disturbance);
-    match random.u32(..45) {
+    match random.u32(..51) {
+        45..50 => Disturbance::Move(node, (random.u32(..4) == 0).then(|| random.u32(..node_count))),
+        50 => Disturbance::NewHost(NodeDisturbance::KillProxy),
         0..4 => Disturbance::Signal(SIGNALS[random.usize(..SIGNALS.len())]),
         4..7 => Disturbance::Signal(Signal::SIGTERM),
         7..9 => Disturbance::Signal(Signal::SIGUSR1),

@@ -47,7 +47,9 @@ fn random_jobs_keep_every_promise() {
         return;
     }
     // The promises say little unless the seeds reach the states in which they could break.
-    let rare: [fn(&Notice) -> bool; 14] = [
+    let rare: [fn(&Notice) -> bool; 16] = [
+        |notice| matches!(notice, Notice::Moved(_)),
+        |notice| matches!(notice, Notice::MoveFailed(_)),
         |notice| matches!(notice, Notice::RollingBack { .. }),
         |notice| matches!(notice, Notice::Outage(_)),
         |notice| matches!(notice, Notice::WaitingForFence(_)),
@@ -102,6 +104,36 @@ fn a_signal_a_stop_or_a_lost_node_may_come_at_every_instant() {
             }
         }
     }
+}
+
+#[test]
+fn anything_may_happen_at_every_instant_of_a_move() {
+    const MOVE_BEGINS: usize = 60;
+    let cut_off = NodeDisturbance::CutOff { time: Duration::from_secs(20), still_hears: false };
+    let faults = [NodeDisturbance::KillProxy, NodeDisturbance::AnswerWrongly, cut_off];
+    let mut disturbances = vec![
+        Disturbance::Signal(Signal::SIGTERM),
+        Disturbance::Command { stop: true },
+        Disturbance::Move(0, None),
+        Disturbance::Node(1, NodeDisturbance::RankHoldsCheckpointsOff(STALL_TIMEOUT / 2)),
+        Disturbance::Node(0, NodeDisturbance::RankHoldsCheckpointsOff(STALL_TIMEOUT * 2)),
+        Disturbance::Outage(HEARTBEAT * 3, PrefixInOutage::InReach),
+    ];
+    for fault in faults {
+        disturbances.extend([Disturbance::NewHost(fault), Disturbance::Node(0, fault), Disturbance::Node(1, fault)]);
+    }
+    let coverage = &mut Coverage::default();
+    for seed in 0..8 {
+        for event in MOVE_BEGINS..MOVE_BEGINS + 70 {
+            for &disturbance in &disturbances {
+                let mut scenario = Scenario::new(seed).without_faults();
+                scenario.disturbances = vec![(MOVE_BEGINS, Disturbance::Move(0, None)), (event, disturbance)];
+                run(&scenario, coverage, false);
+            }
+        }
+    }
+    assert!(coverage.count(|notice| matches!(notice, Notice::Moved(_))) > 1000);
+    assert!(coverage.count(|notice| matches!(notice, Notice::MoveFailed(_))) > 500);
 }
 
 #[test]

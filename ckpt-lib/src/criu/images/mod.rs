@@ -12,10 +12,10 @@ mod pagemap;
 mod tests;
 
 pub(crate) use address_space::edit_address_space;
-pub(crate) use generated::images::PosixTimer;
 pub use generated::images::{
     Core, Credentials, FileEntry, InetSocket, RegularFile, ResourceLimit, SocketOptions, UnixSocket,
 };
+pub(crate) use generated::images::{FileLock, PosixTimer};
 pub(crate) use pagemap::{Pagemap, create_parent_pages, discard_pages, has_shared_memory_pagemap};
 
 use anyhow::{Context, Result, bail};
@@ -52,6 +52,17 @@ pub(crate) fn forget_terminal_owners(folder: &Path) -> Result<()> {
         }
         Ok(())
     })
+}
+
+/// Returns the job's file locks, which CRIU then does not take.
+pub(crate) fn remove_file_locks(folder: &Path) -> Result<Vec<FileLock>> {
+    let path = folder.join("filelocks.img");
+    if !path.exists() {
+        return Ok(Vec::new());
+    }
+    let locks = decode_all(&ImageFile::read(&path)?.messages).with_context(|| cannot_read(&path))?;
+    fs::remove_file(path)?;
+    Ok(locks)
 }
 
 /// Has CRIU open another file in place of each one for which `substitute` gives a path.

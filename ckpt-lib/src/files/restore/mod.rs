@@ -18,7 +18,7 @@ pub use source::{BytesPlace, ContentsSource, SavedBytes};
 pub use substitutes::TemporaryNames;
 
 use super::{
-    contents,
+    contents, kernel_id, moving,
     network_fs::refresh_names,
     policy::{Policy, ResolvedPolicy},
     record::{FilesRecord, UndoPosition},
@@ -57,6 +57,8 @@ pub struct Rollback {
     record: FilesRecord,
     plan: RollbackPlan,
     config: RollbackConfig,
+    /// In a move, the run of the undo log that the node goes on in.
+    continued_run: Option<UndoRun>,
 }
 
 impl Rollback {
@@ -69,6 +71,20 @@ impl Rollback {
         coordinator: &dyn Coordinator,
     ) -> Result<Self> {
         Self::plan_for(check_record(image, coordinator)?, Some(image), config, accepted, coordinator)
+    }
+
+    /// Does as [`Self::plan`] for a node that arrives by a move. The plan only gives it the files of its own disks.
+    pub(super) fn plan_arrival(
+        image: &ImageReader,
+        config: &RollbackConfig,
+        shares_host: bool,
+        accepted: &Doubts,
+        coordinator: &dyn Coordinator,
+    ) -> Result<Self> {
+        let record = FilesRecord { is_of_move: true, ..check_record(image, coordinator)? };
+        let rollback = Self::plan_for(record, Some(image), config, accepted, coordinator)?;
+        moving::refuse_changes_to_files_in_use(&rollback.plan, shares_host)?;
+        Ok(Self { continued_run: Some(crate::record::read_for_move(image, moving::UNDO_RUN)?), ..rollback })
     }
 
     /// Does as [`Self::plan`] for a job that has no checkpoint, and goes back to the epoch of its `launch`.
@@ -95,7 +111,7 @@ impl Rollback {
     ) -> Result<Self> {
         let source = ContentsSource::new(image, &config.store, record.journal_id, coordinator);
         let plan = (config.planner)(&record, &source, accepted, coordinator)?;
-        Ok(Self { record, plan, config: config.clone() })
+        Ok(Self { record, plan, config: config.clone(), continued_run: None })
     }
 
     /// Returns a line for each warning, and for each change that the user would see.
@@ -133,19 +149,21 @@ impl Rollback {
         private_shm::restore(&self.record, &source)?;
         let mut log = self.change_files(Some(image), label, coordinator)?;
         let names = substitutes::create(self, criu_images, label, &source, &mut log, coordinator)?;
-        Ok((self.starting_point(&log), names))
+        Ok((self.starting_point(&log)?, names))
     }
 
     /// Carries out a plan that goes back to the job's launch.
     pub(super) fn apply_to_launch(&self, label: &str, coordinator: &dyn Coordinator) -> Result<StartingPoint> {
-        Ok(self.starting_point(&self.change_files(None, label, coordinator)?))
+        self.starting_point(&self.change_files(None, label, coordinator)?)
     }
 
-    fn starting_point(&self, log: &RollbackLog) -> StartingPoint {
-        match log.run {
-            Some(run) => StartingPoint::new(run, &self.record, self.plan.former_keys.clone()),
-            None => StartingPoint::with_journal(),
+    fn starting_point(&self, log: &RollbackLog) -> Result<StartingPoint> {
+        let former_keys = self.plan.former_keys.clone();
+        if let Some((run, undo)) = self.continued_run.zip(self.record.undo.as_ref()) {
+            let old_log = self.config.store.epoch(undo.epoch).take_over_log(run.node, kernel_id())?;
+            return Ok(StartingPoint::after_move(run, old_log, &self.record, former_keys));
         }
+        Ok(log.run.map_or_else(StartingPoint::with_journal, |run| StartingPoint::new(run, &self.record, former_keys)))
     }
 
     /// Makes the plan's changes to the user's files.
@@ -155,8 +173,9 @@ impl Rollback {
         label: &str,
         coordinator: &dyn Coordinator,
     ) -> Result<RollbackLog<'_>> {
-        let Self { record, plan, config } = self;
-        let origin = record.undo.as_ref().map(|undo| RunOrigin::Rollback(undo.epoch));
+        let Self { record, plan, config, .. } = self;
+        // A move leaves the job's files as they are, so it has nothing to note and begins no run.
+        let origin = record.undo.as_ref().filter(|_| !record.is_of_move).map(|undo| RunOrigin::Rollback(undo.epoch));
         let run = origin.map(|origin| UndoRun::begin(&config.store, origin, coordinator)).transpose()?;
         let has_changes = all_gather(coordinator, &plan.changes_nothing())?.contains(&false);
         let mut log = RollbackLog::new(config, run);

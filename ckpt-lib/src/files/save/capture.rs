@@ -317,7 +317,7 @@ fn is_in_private_shm(file: &File) -> Result<bool> {
 }
 
 /// Identifies an unlinked file, if a folder that it was in or below is still there to tell its file system.
-fn key_of_unlinked(former_path: &Path, file: &File) -> Result<Option<InodeKey>> {
+pub fn key_of_unlinked(former_path: &Path, file: &File) -> Result<Option<InodeKey>> {
     let metadata = file.metadata()?;
     let folder = folder_on_device(former_path, metadata.dev()).filter(|folder| !is_system_path(folder));
     folder.map(|folder| inode_key(folder, &metadata)).transpose()

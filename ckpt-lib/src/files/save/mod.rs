@@ -20,6 +20,7 @@ use super::{
     contents,
     journal::JournalThread,
     ledger::SharedLedger,
+    moving::UnlinkedFile,
     named_copy,
     network_fs::flush,
     path::RealPath,
@@ -38,8 +39,8 @@ use ckpt_format::{
     files::{ShmSegment, WriteAccess},
     undo::RunOrigin,
 };
-use ckpt_storage::{ImageWriter, Store};
-use inventory::Inventory;
+use ckpt_storage::{ImageWriter, LogWriter, Store};
+use inventory::{Inventory, NamelessUse};
 use name_mappings::{PartlySwitched, name_mappings};
 use scan::FilesInUse;
 use std::{collections::HashSet, time::SystemTime};
@@ -49,6 +50,8 @@ use std::{collections::HashSet, time::SystemTime};
 pub struct StartingPoint {
     /// With `None`, the undo log begins at the first checkpoint.
     run: Option<UndoRun>,
+    /// A node that has moved goes on in the log that its old host has begun.
+    old_log: Option<LogWriter>,
     ledger: SharedLedger,
     former_keys: FormerKeys,
     /// Release 0.1.0 launched the job.
@@ -58,7 +61,11 @@ pub struct StartingPoint {
 impl StartingPoint {
     /// The files are as `record` has them. A launch has an empty record.
     pub(super) fn new(run: UndoRun, record: &FilesRecord, former_keys: FormerKeys) -> Self {
-        Self { run: Some(run), ledger: SharedLedger::from_record(record), former_keys, has_journal: false }
+        Self { run: Some(run), ledger: SharedLedger::from_record(record), former_keys, ..Self::default() }
+    }
+
+    pub(super) fn after_move(run: UndoRun, old_log: LogWriter, record: &FilesRecord, former_keys: FormerKeys) -> Self {
+        Self { old_log: Some(old_log), ..Self::new(run, record, former_keys) }
     }
 
     pub(super) fn with_journal() -> Self {
@@ -106,11 +113,11 @@ impl FileSaver {
     /// Call this before the job root starts, or after a restore. The sandbox's scratch folder must exist.
     pub fn start(policy: Policy, store: Store, start: StartingPoint) -> Result<Self> {
         let policy = ResolvedPolicy::new(policy);
-        let StartingPoint { run, ledger, former_keys, has_journal } = start;
+        let StartingPoint { run, old_log, ledger, former_keys, has_journal } = start;
         let tracker = if has_journal {
             JournalThread::start(store.clone(), policy.clone()).map(Tracker::Journal)
         } else {
-            UndoServer::start(store.clone(), policy.clone(), ledger.clone(), run, former_keys)
+            UndoServer::start(store.clone(), policy.clone(), ledger.clone(), run, old_log, former_keys)
                 .map(Box::new)
                 .map(Tracker::Undo)
         };
@@ -131,7 +138,7 @@ impl FileSaver {
     /// Does, while the job runs, all the work that grows with the number of unchanged files. All nodes call it at once.
     pub fn prepare(&mut self, image: &ImageWriter, coordinator: &dyn Coordinator) -> Result<()> {
         let Tracker::Undo(server) = &mut self.tracker else { return Ok(()) };
-        if !server.has_run() {
+        if server.run().is_none() {
             server.set_run(UndoRun::begin(&self.store, RunOrigin::Launch { job: 0 }, coordinator)?);
         }
         server.prepare_epoch(image.id().attempt, image.can_carry_over(ckpt_format::files::STREAM))?;
@@ -212,6 +219,32 @@ impl FileSaver {
     /// Returns, after `quiesce`, the files that CRIU is to leave to us, as its `external` option names them.
     pub fn external_files(&self) -> Vec<String> {
         self.inventory.nameless.keys().cloned().collect()
+    }
+
+    /// Lists, after `quiesce`, the open files of a disk that have no name.
+    pub(super) fn unlinked_files(&self) -> Result<Vec<UnlinkedFile>> {
+        let mut files = Vec::new();
+        for nameless in self.inventory.nameless.values() {
+            if let NamelessUse::Unlinked { former_path, file, writable, .. } = nameless
+                && let Some(key) = capture::key_of_unlinked(former_path, file)?
+            {
+                files.push(UnlinkedFile {
+                    key,
+                    former_path: former_path.display().to_string(),
+                    is_writable: *writable,
+                });
+            }
+        }
+        Ok(files)
+    }
+
+    /// Returns the run in which the node's new host is to go on with the undo log.
+    pub fn hand_over_log(&mut self) -> Result<UndoRun> {
+        let Tracker::Undo(server) = &mut self.tracker else {
+            bail!("a job that ckpt 0.1.0 has launched cannot move; use a checkpoint and a restart");
+        };
+        server.finish_ended_epoch();
+        server.run().context("the undo log has not begun")
     }
 
     /// Copies every file that the job has changed, and the whole private `/dev/shm`: into memory as far as `budget`

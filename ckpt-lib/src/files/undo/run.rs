@@ -8,16 +8,17 @@ use anyhow::Result;
 use ckpt_abi::message::NodeId;
 use ckpt_format::undo::{Epoch, EpochStart, InodeKey, LogHead, RunOrigin};
 use ckpt_storage::{LogWriter, Store};
+use serde::{Deserialize, Serialize};
 
 /// A name of each regular file that a rollback has dealt with, and the keys by which that file has been known.
 pub type FormerKeys = Vec<(RealPath, Vec<InodeKey>)>;
 
 /// One node's part in one run.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct UndoRun {
     number: u64,
     origin: RunOrigin,
-    pub(super) node: NodeId,
+    pub(in crate::files) node: NodeId,
     /// Other nodes may be noting the same files.
     pub(super) has_peers: bool,
     /// The files are as at the job's launch, or have been rolled back to it.

@@ -85,12 +85,13 @@ impl Progress for Activity {
 
 impl UndoServer {
     /// Starts the thread before any process runs. It creates the board, unless that has come back with a checkpoint.
-    /// With no `run`, the log begins at the first checkpoint.
+    /// With no `run`, the log begins at the first checkpoint. A node that has moved goes on in its `old_log`.
     pub fn start(
         store: Store,
         policy: ResolvedPolicy,
         ledger: SharedLedger,
         run: Option<UndoRun>,
+        old_log: Option<LogWriter>,
         former_keys: FormerKeys,
     ) -> Result<Self> {
         let board_file = File::options().read(true).write(true).create(true).truncate(false).open(BOARD)?;
@@ -108,9 +109,10 @@ impl UndoServer {
             unseen_programs: Mutex::default(),
         });
         let mut this = Self { shared, store, run, prepared: None, ended: None, has_new_epoch: false };
-        if let Some(run) = run {
-            this.prepared = Some(run.create_log(&this.store, EpochStart::Run)?);
-        }
+        this.prepared = match old_log {
+            Some(log) => Some(log),
+            None => run.map(|run| run.create_log(&this.store, EpochStart::Run)).transpose()?,
+        };
         this.begin_epoch();
         this.note_new_keys(former_keys)?;
         this.resume([]);
@@ -129,8 +131,8 @@ impl UndoServer {
         recorder.flush()
     }
 
-    pub fn has_run(&self) -> bool {
-        self.run.is_some()
+    pub fn run(&self) -> Option<UndoRun> {
+        self.run
     }
 
     pub fn set_run(&mut self, run: UndoRun) {
@@ -184,17 +186,18 @@ impl UndoServer {
         let mut state = self.shared.lock();
         if std::mem::take(&mut self.has_new_epoch) {
             writable.into_iter().for_each(|(file, length)| state.recorder.add_rewritten(file, length));
-            if let Some((mut ended, log)) = self.ended.take().zip(state.recorder.log())
-                && let Err(error) = ended.record_next(log.epoch().epoch())
-            {
-                tracing::debug!("{error}");
-            }
+            state.link_to_present_log(self.ended.take());
             // These changes were allowed in the last epoch, and may be made in this one.
             state.note_slots(&self.shared, state::ALLOWED);
             state.store_notes();
         }
         state.is_paused = false;
         wake(self.shared.board);
+    }
+
+    /// Finishes the log of the epoch that has ended, on a node that is about to move and may never resume here.
+    pub fn finish_ended_epoch(&mut self) {
+        self.shared.lock().link_to_present_log(self.ended.take());
     }
 
     /// Removes the epoch of a round that has failed before it began it. No other node has begun it either.
@@ -232,6 +235,14 @@ impl Shared {
 }
 
 impl ServerState {
+    fn link_to_present_log(&mut self, ended: Option<LogWriter>) {
+        if let Some((mut ended, log)) = ended.zip(self.recorder.log())
+            && let Err(error) = ended.record_next(log.epoch().epoch())
+        {
+            tracing::debug!("{error}");
+        }
+    }
+
     /// Notes the change in each slot that has this state, and returns those slots.
     fn note_slots(&mut self, shared: &Shared, wanted: u32) -> Vec<usize> {
         let board = shared.board;

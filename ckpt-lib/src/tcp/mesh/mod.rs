@@ -30,7 +30,7 @@ use std::{
     collections::HashMap,
     io,
     net::SocketAddr,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
 };
@@ -51,7 +51,7 @@ pub struct Mesh {
     this_node: NodeId,
     secret: Secret,
     listener: Listener,
-    layout: OnceLock<Arc<Layout>>,
+    layout: Mutex<Option<Arc<Layout>>>,
     outgoing: Mutex<HashMap<NodeId, OutgoingLink>>,
     inbox: Arc<Inbox>,
 }
@@ -64,7 +64,7 @@ impl Mesh {
         let listener =
             Listener::open(0, secret.clone(), LIMITS, move |link| reader.add(link.socket.into(), link.keys.decryptor))
                 .context("cannot listen for the other proxies")?;
-        Ok(Self { this_node, secret, listener, layout: OnceLock::new(), outgoing: Mutex::default(), inbox })
+        Ok(Self { this_node, secret, listener, layout: Mutex::default(), outgoing: Mutex::default(), inbox })
     }
 
     pub fn port(&self) -> u16 {
@@ -73,12 +73,17 @@ impl Mesh {
 
     /// Says where the other proxies are. Nothing can be sent to them before this.
     pub fn set_layout(&self, layout: Arc<Layout>) {
-        self.layout.get_or_init(|| layout);
+        let Some(former) = self.layout.lock().unwrap().replace(Arc::clone(&layout)) else { return };
+        self.outgoing.lock().unwrap().retain(|&node, _| former.contact(node) == layout.contact(node));
+    }
+
+    fn layout(&self) -> Option<Arc<Layout>> {
+        self.layout.lock().unwrap().clone()
     }
 
     /// Names a node for messages.
     pub fn describe(&self, node: NodeId) -> String {
-        self.layout.get().map_or(format!("node {node}"), |layout| layout.describe(node))
+        self.layout().map_or(format!("node {node}"), |layout| layout.describe(node))
     }
 
     /// The error for a message that the protocol does not allow at this point.
@@ -194,7 +199,8 @@ impl Mesh {
 
     /// Makes a link to `node`, trying each address of its host.
     fn connect(&self, node: NodeId) -> Result<SecureStream<Socket>> {
-        let contact = |node| self.layout.get().and_then(|layout| layout.contact(node));
+        let layout = self.layout();
+        let contact = |node| layout.as_ref().and_then(|layout| layout.contact(node));
         let (own, other) =
             contact(self.this_node).zip(contact(node)).with_context(|| format!("node {node} is lost"))?;
         let mut failures = Vec::new();

@@ -13,7 +13,7 @@ mod simultaneous_open;
 mod trial;
 
 pub use images::edit_images;
-pub use rebind::rebind_all;
+pub use rebind::{follow_moved_nodes, rebind_all};
 pub use trial::make_trial_connections;
 
 use super::{

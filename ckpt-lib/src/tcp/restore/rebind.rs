@@ -2,12 +2,12 @@
 
 use crate::{
     coordinator::{Coordinator, all_gather},
-    sys::net::SocketExt,
+    sys::net::{AddressPair, SocketExt},
     tcp::{
         addresses::{ReboundSocket, table_entries},
         context::NodeContext,
         record::SavedSockets,
-        sockets::{BoundSocket, Connection, JobProcesses, JobSockets, SavedBoundSocket},
+        sockets::{BoundSocket, Connection, JobProcesses, JobSockets, PeerKind, SavedBoundSocket},
     },
 };
 use anyhow::{Context, Result};
@@ -28,11 +28,53 @@ pub fn rebind_all(
     coordinator: &dyn Coordinator,
 ) -> Result<JobSockets> {
     let mut sockets = JobSockets::default();
-    let mut rebound = Vec::new();
     for saved in saved.bound {
         let socket = job.borrow_socket(saved.descriptor)?;
-        let real = rebind(node, &saved, &socket, &sockets.bound)
+        rebind(node, &saved, &socket, &sockets.bound)
             .with_context(|| format!("cannot bind {} again for {}", saved.local, job.describe(saved.descriptor.pid)))?;
+        sockets.bound.push(BoundSocket { saved, socket });
+    }
+    for saved in saved.connections {
+        let socket = if saved.queued { None } else { Some(job.borrow_socket(saved.descriptor)?) };
+        sockets.connections.push(Connection { saved, socket, real: None, wire: None, drained: false });
+    }
+    announce_addresses(node, &sockets, job, coordinator)?;
+    Ok(sockets)
+}
+
+/// Takes the part in [`rebind_all`] of a node that has kept its sockets while others have moved.
+pub fn follow_moved_nodes(
+    node: &mut NodeContext,
+    sockets: &mut JobSockets,
+    job: &dyn JobProcesses,
+    coordinator: &dyn Coordinator,
+) -> Result<()> {
+    for bound in &mut sockets.bound {
+        // They are still in the socket's queue.
+        bound.saved.datagrams.clear();
+    }
+    for connection in &mut sockets.connections {
+        let leads_to_former_address = |real: AddressPair| node.layout.nodes_at(real.peer.ip()).is_empty();
+        let is_connecting = connection.saved.peer_kind == PeerKind::Connecting && !connection.saved.queued;
+        if is_connecting && connection.real.is_some_and(leads_to_former_address) {
+            // As at a restart, it then connects again.
+            connection.socket()?.disconnect()?;
+            connection.real = None;
+        }
+    }
+    announce_addresses(node, sockets, job, coordinator)
+}
+
+/// Writes the address table, and then mends what UDP sockets need it for.
+fn announce_addresses(
+    node: &mut NodeContext,
+    sockets: &JobSockets,
+    job: &dyn JobProcesses,
+    coordinator: &dyn Coordinator,
+) -> Result<()> {
+    let mut rebound = Vec::new();
+    for BoundSocket { saved, socket } in &sockets.bound {
+        let real = socket.local_address()?;
         if real.port() != 0 {
             let dual_stack = real.is_ipv6() && !socket.only_v6()?;
             rebound.push(ReboundSocket {
@@ -43,11 +85,6 @@ pub fn rebind_all(
                 dual_stack,
             });
         }
-        sockets.bound.push(BoundSocket { saved, socket });
-    }
-    for saved in saved.connections {
-        let socket = if saved.queued { None } else { Some(job.borrow_socket(saved.descriptor)?) };
-        sockets.connections.push(Connection { saved, socket, real: None, wire: None, drained: false });
     }
     write_address_table(node, rebound, coordinator)?;
 
@@ -59,8 +96,7 @@ pub fn rebind_all(
             coordinator.notify(format!("a UDP socket of {process} is no longer connected: {error}"));
         }
     }
-    super::datagrams::send_again(node, &sockets.bound, job, coordinator)?;
-    Ok(sockets)
+    super::datagrams::send_again(node, &sockets.bound, job, coordinator)
 }
 
 fn write_address_table(node: &mut NodeContext, own: Vec<ReboundSocket>, coordinator: &dyn Coordinator) -> Result<()> {
@@ -73,14 +109,9 @@ fn write_address_table(node: &mut NodeContext, own: Vec<ReboundSocket>, coordina
     node.table.set_hosts(table_entries(&node.layout, &rebound))
 }
 
-/// Binds `socket`, to its old port if that is free, and returns its real address.
+/// Binds `socket`, to its old port if that is free.
 /// `earlier` are the sockets that have been bound already.
-fn rebind(
-    node: &NodeContext,
-    saved: &SavedBoundSocket,
-    socket: &Socket,
-    earlier: &[BoundSocket],
-) -> io::Result<SocketAddr> {
+fn rebind(node: &NodeContext, saved: &SavedBoundSocket, socket: &Socket, earlier: &[BoundSocket]) -> io::Result<()> {
     let mut wanted = SocketAddr::new(node.layout.real_ip(saved.local.ip()), saved.local.port());
     if !socket.is_ipv6()? && wanted.is_ipv6() {
         wanted.set_ip(Ipv4Addr::LOCALHOST.into());
@@ -90,7 +121,7 @@ fn rebind(
             socket.set_int_option(libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
             socket.bind_to(wanted)?;
         }
-        return Ok(wanted);
+        return Ok(());
     }
     let mut port_lock = None;
     let had_same_address =
@@ -117,7 +148,7 @@ fn rebind(
         socket.listen(backlog)?;
     }
     drop(port_lock);
-    socket.local_address()
+    Ok(())
 }
 
 /// Takes a lock that all proxies of a host see, since abstract socket names belong to the network namespace.

@@ -9,7 +9,7 @@ use crate::{
     sys::net::{AddressPair, tcp_socket_for},
     tcp::{
         context::NodeContext,
-        mesh::message::{Body, Offer, TRIAL_TAG},
+        mesh::message::{Body, Offer, RoundTag},
         timeout::{OnTimeout, PEER_TIMEOUT},
     },
 };
@@ -18,7 +18,7 @@ use ckpt_abi::message::NodeId;
 use std::net::SocketAddr;
 
 /// Does a simultaneous open with the previous node and with the next one, on sockets of our own.
-pub fn make_trial_connections(node: &NodeContext, coordinator: &dyn Coordinator) -> Result<()> {
+pub fn make_trial_connections(node: &NodeContext, tag: RoundTag, coordinator: &dyn Coordinator) -> Result<()> {
     let failure = |other| {
         format!(
             "connections with {} could not be joined again after a checkpoint. \
@@ -28,13 +28,12 @@ pub fn make_trial_connections(node: &NodeContext, coordinator: &dyn Coordinator)
     };
     let send_address = |other: NodeId, address: SocketAddr| {
         let offer = Offer { wire: AddressPair { local: address, peer: address }, address, resend_follows: false };
-        node.mesh.send(other, TRIAL_TAG, Body::Offer(vec![offer]))
+        node.mesh.send(other, tag, Body::Offer(vec![offer]))
     };
-    let receive_address =
-        |other: NodeId| match node.mesh.receive(other, TRIAL_TAG, OnTimeout::FailRound, coordinator)? {
-            Some(Body::Offer(offers)) if offers.len() == 1 => Ok(offers[0].address),
-            _ => bail!(failure(other)),
-        };
+    let receive_address = |other: NodeId| match node.mesh.receive(other, tag, OnTimeout::FailRound, coordinator)? {
+        Some(Body::Offer(offers)) if offers.len() == 1 => Ok(offers[0].address),
+        _ => bail!(failure(other)),
+    };
 
     // Each node is the active end towards the previous node, and the passive end towards the next.
     let [previous, next] = node.layout.previous_and_next();

@@ -3,6 +3,8 @@
 
 mod checkpoint;
 mod launcher;
+mod nodes;
+mod output;
 mod stand_in;
 mod table;
 mod tracking;
@@ -11,7 +13,24 @@ mod trial;
 use std::process::ExitCode;
 use trial::Workload;
 
-const USAGE: &str = "usage: benchmark [PAIRS] [field | streaming | field10 | streaming10 | lammps | messages | launch | step | stand-in]...";
+/// These are run if none is named. `streaming10` is run only by name.
+const NAMES: [&str; 15] = [
+    "field",
+    "streaming",
+    "field10",
+    "lammps",
+    "quiet",
+    "sizes",
+    "busy",
+    "move",
+    "sharing",
+    "scale",
+    "output",
+    "messages",
+    "launch",
+    "step",
+    "stand-in",
+];
 
 fn main() -> ExitCode {
     // Plain CRIU cannot dump a descriptor that the job has inherited from outside its host.
@@ -24,9 +43,7 @@ fn main() -> ExitCode {
     }
     let pairs = given_pairs.unwrap_or(5);
     if names.is_empty() {
-        names = ["field", "streaming", "field10", "lammps", "messages", "launch", "step", "stand-in"]
-            .map(String::from)
-            .into();
+        names = NAMES.map(String::from).into();
     }
     for name in names {
         let field = |mib, options| checkpoint::compare(&Workload::Field { mib }, options, pairs);
@@ -39,12 +56,16 @@ fn main() -> ExitCode {
             "quiet" => tracking::compare_quiet(pairs),
             "sizes" => tracking::compare_sizes(pairs),
             "busy" => tracking::compare_busy(pairs),
+            "move" => nodes::compare_move(pairs),
+            "sharing" => nodes::compare_sharing(pairs),
+            "scale" => nodes::compare_scale(pairs),
+            "output" => output::compare(pairs),
             "messages" => launcher::compare_messages(pairs),
             "launch" => launcher::compare_launches(pairs),
             "step" => launcher::compare_steps(pairs),
             "stand-in" => stand_in::compare(pairs),
             _ => {
-                eprintln!("{USAGE}");
+                eprintln!("usage: benchmark [PAIRS] [{} | streaming10]...", NAMES.join(" | "));
                 return ExitCode::FAILURE;
             }
         };
