@@ -1,6 +1,6 @@
 //! Tests the store as a user meets it: small checkpoints, retention, damage, and a prefix that moves.
 
-use ckpt_tests::{Cluster, Job, Mpi, Steps, program};
+use ckpt_tests::{Cluster, HostOptions, Job, Mpi, Steps, program};
 use serde_json::json;
 use std::{fs, path::PathBuf};
 
@@ -169,10 +169,13 @@ own, shared = open('/tmp/own', 'w+b', 0), open('shared', 'r+b', 0)
 own.write(random.Random(rank).randbytes(3 << 20))
 os.utime('/tmp/own', (0, 0))
 print('ready', flush=True)
-while os.path.islink('gate'):
+while os.readlink('gate') == '0':
     time.sleep(0.05)
 sys.exit(os.pread(own.fileno(), 3 << 20, 0) != random.Random(rank).randbytes(3 << 20) or len(shared.read()) != 16 << 20)";
-    let cluster = Cluster::new(4);
+    let cluster = Cluster::new(0);
+    for number in 1..=4 {
+        cluster.add_host(&format!("node{number}"), HostOptions { own_tmp: true, ..HostOptions::default() });
+    }
     cluster.write("job.py", script);
     let mut noise = vec![0; 16 << 20];
     fastrand::Rng::with_seed(1).fill(&mut noise);
@@ -193,7 +196,7 @@ sys.exit(os.pread(own.fileno(), 3 << 20, 0) != random.Random(rank).randbytes(3 <
 
             cluster.run(&format!("ckpt prune --ckpoint-keep 1 {prefix}")).assert_success();
             cluster.write("shared", "");
-            cluster.release();
+            cluster.hold_at(1);
             cluster.run(&format!("restart --force {prefix} -hosts node4,node3,node2,node1")).assert_success();
             assert!(std::fs::read(cluster.path("shared")).unwrap() == noise);
             first

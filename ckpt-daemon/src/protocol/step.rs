@@ -98,7 +98,7 @@ steps! {
     CopyAhead(CopyAhead) -> u64,
     HandOver(HandOver) -> Option<NodeImage>,
     Arrive(Arrive) -> (),
-    Switch(Switch) -> Duration,
+    Switch(Switch) -> (),
     DrainDisk(DrainDisk) -> Result<(), String>,
 }
 

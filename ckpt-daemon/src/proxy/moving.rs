@@ -17,7 +17,6 @@ use ckpt_lib::resource::{Arrival, IntroduceContext, MoveRole, Resource};
 use ckpt_lib::tcp::Contact;
 use ckpt_storage::NodeImage;
 use serde::{Deserialize, Serialize};
-use std::time::Duration;
 
 const MAX_PASSES: usize = 8;
 /// After a pass that has sent less than this, another would not shorten the pause.
@@ -147,8 +146,8 @@ impl Proxy {
         self.restore(&step.label, coordinator)
     }
 
-    /// Joins the nodes where they now are, and lets the job run on. Returns how long this node stood frozen.
-    pub fn switch(&mut self, coordinator: &StepCoordinator) -> Result<Duration, StepError> {
+    /// Joins the nodes where they now are, and lets the job run on.
+    pub fn switch(&mut self, coordinator: &StepCoordinator) -> Result<(), StepError> {
         let moving = self.moving.take().ok_or(StepError::OutOfTurn)?;
         self.set_up.ranks_on_host = moving.ranks_on_host;
         self.levels.as_mut().ok_or(StepError::OutOfTurn)?.note_move(moving.disks);
@@ -162,10 +161,10 @@ impl Proxy {
         node.resume_resources(coordinator)?;
         // A rank that ran now could take a file lock that is on its way from the old host to the new.
         coordinator.barrier()?;
-        let ProxyState::Running(job) = &mut self.state else { return self.thaw_restored(coordinator) };
-        let pause = thaw_node(&mut job.node, &self.uplink.permit, coordinator)?;
+        let ProxyState::Running(job) = &mut self.state else { return self.thaw_restored(coordinator).map(drop) };
+        thaw_node(&mut job.node, &self.uplink.permit, coordinator)?;
         job.link.resume()?;
         job.end_round();
-        Ok(pause)
+        Ok(())
     }
 }

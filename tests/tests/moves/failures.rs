@@ -7,7 +7,7 @@ use ckpt_tests::{Cluster, HostOptions, Mpi, Steps, tools, wait_until};
 #[test]
 fn a_wrong_host_is_refused_with_the_cause() {
     let cluster = Cluster::new(2);
-    cluster.run("ckpt move node1 node2").assert_code(125).assert_stderr("no job is running");
+    cluster.run("ckpt move --ckpoint-prefix . node1 node2").assert_code(125).assert_stderr("no job is running");
     let app = Steps::new(Mpi::Mpich4).with("--steps 3");
     let job = start(&cluster, FOUR_RANKS, &app);
     let by_address = format!("node1 {}", cluster.host("node1").ipv4());
@@ -43,6 +43,7 @@ fn the_new_host_may_die_in_any_step() {
         cluster.remove_host("new");
         go_to(&cluster, &mut job, step);
     }
+    std::fs::remove_file(cluster.host("node1").path("/tmp/wait")).unwrap();
     job.checkpoint();
     cluster.add_host("new", HostOptions::default());
     move_ranks(&cluster, "node2", "new");

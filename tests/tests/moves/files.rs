@@ -1,8 +1,17 @@
 //! The job's files, locks and sockets through a move.
 
 use crate::move_ranks;
-use ckpt_tests::{Cluster, Job};
+use ckpt_tests::{Cluster, HostOptions, Job};
 use std::fs;
+
+/// Each has a `/tmp` of its own.
+fn three_hosts() -> Cluster {
+    let cluster = Cluster::new(0);
+    for name in ["node1", "node2", "node3"] {
+        cluster.add_host(name, HostOptions { own_tmp: true, ..HostOptions::default() });
+    }
+    cluster
+}
 
 /// Each of two ranks runs `body` at each step, after `set_up`.
 fn start(cluster: &Cluster, set_up: &str, body: &str) -> Job {
@@ -31,7 +40,7 @@ fn go_to(cluster: &Cluster, job: &mut Job, step: u64) {
 
 #[test]
 fn shared_and_local_files_follow_a_move_and_can_be_rolled_back_across_it() {
-    let cluster = Cluster::new(3);
+    let cluster = three_hosts();
     let set_up = "shared = open('shared', 'a', buffering=1)\nlocal = open(f'/tmp/local.{rank}', 'w', buffering=1)";
     let body =
         "shared.write(f'{rank}'); shared.flush(); local.write(f'{step}\\n'); open(f'made.{rank}.{step}', 'x').close()";
@@ -62,7 +71,7 @@ fn shared_and_local_files_follow_a_move_and_can_be_rolled_back_across_it() {
 
 #[test]
 fn locks_move_with_their_holder_and_a_waiting_rank_does_not_get_them() {
-    let cluster = Cluster::new(3);
+    let cluster = three_hosts();
     let set_up = "files = [open(name, 'a') for name in ['flock', 'posix']]
 def lock():
     fcntl.flock(files[0], fcntl.LOCK_EX)
@@ -87,7 +96,7 @@ if rank == 1:
 
 #[test]
 fn files_that_nodes_would_cease_to_share_or_begin_to_share_refuse_the_move() {
-    let cluster = Cluster::new(3);
+    let cluster = three_hosts();
     let set_up = "both = open('both', 'a')\nown = open('/tmp/own', 'w', buffering=1)";
     let body = "own.write(f'{rank}\\n'); (rank, step) == (0, 2) and os.unlink('both'); step == 3 and both.close()";
     let mut job = start(&cluster, set_up, body);
@@ -106,7 +115,7 @@ fn files_that_nodes_would_cease_to_share_or_begin_to_share_refuse_the_move() {
 
 #[test]
 fn new_connections_reach_a_listener_at_its_old_address_in_both_directions() {
-    let cluster = Cluster::new(3);
+    let cluster = three_hosts();
     let set_up = "listener = socket.create_server(('', 7000))\nother = ['node2', 'node1'][rank]";
     let body = "step > 1 and (socket.create_connection((other, 7000)).sendall(bytes([step])), \
                 listener.accept()[0].recv(1) == bytes([step]) or os.abort())";

@@ -64,15 +64,23 @@ fn no_write_is_lost_with_tracking_or_without() {
 #[test]
 fn only_what_has_changed_travels_in_the_pause() {
     let cluster = Cluster::new(2);
-    let app = Steps::new(Mpi::None).with("--memory-mib 128 --steps 3");
-    let job = start(&cluster, "-hosts node1", &app);
+    let script = "import os, sys, zlib
+memory = os.urandom(128 << 20)
+checksum = zlib.crc32(memory)
+print('filled', flush=True)
+sys.stdin.read()
+assert zlib.crc32(memory) == checksum";
+    cluster.write("job.py", script);
+    let mut job = cluster.command("ckpt run -v -hosts node1 python3 job.py").stdin(Stdio::piped()).start();
+    job.wait_for_stdout("filled");
     let command = cluster.run("ckpt move node1 node2");
     command.assert_success().assert_stderr("moved ranks 0 from node1 to node2");
     let log = job.stderr();
     let counts = log.lines().filter_map(|line| line.strip_suffix(" bytes of memory in the pause")?.rsplit(' ').next());
     let sent_in_pause: Vec<u64> = counts.map(|count| count.parse().unwrap()).collect();
     assert!(!sent_in_pause.is_empty() && sent_in_pause.iter().sum::<u64>() < 8 << 20, "{sent_in_pause:?}");
-    assert_ends_well(&cluster, job, &app, 1);
+    job.close_stdin();
+    job.wait().assert_success();
 }
 
 #[test]

@@ -242,7 +242,7 @@ impl Round {
             StepAnswer::CopyAhead(_) | StepAnswer::HandOver(_) => {
                 self.moving.iter_mut().for_each(|moving| moving.note_answer(node, &answer));
             }
-            StepAnswer::Resume(pause) | StepAnswer::Switch(pause) => self.images.pause = self.images.pause.max(pause),
+            StepAnswer::Resume(pause) => self.images.pause = self.images.pause.max(pause),
             StepAnswer::Store(Stored { image, memory_bytes }) => {
                 self.images.nodes.insert(node, image);
                 self.images.memory_bytes += memory_bytes;
@@ -314,7 +314,10 @@ impl Round {
             Phase::Pause if self.held.is_some() => self.call_off(),
             Phase::Resume => {
                 self.resumed = true;
-                self.paused_since = None;
+                // No proxy sees the whole pause of a node that moves.
+                if let Some(since) = self.paused_since.take().filter(|_| self.moving.is_some()) {
+                    self.images.pause = now - since;
+                }
             }
             _ => {}
         }

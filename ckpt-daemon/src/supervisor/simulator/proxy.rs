@@ -487,7 +487,7 @@ impl Proxy {
             Step::Arrive(step) => step.answer(()),
             Step::Switch(step) => {
                 self.running_since = Some(timeline.now);
-                step.answer(Duration::from_millis(50))
+                step.answer(())
             }
             Step::DrainDisk(step) => step.answer(Ok(())),
         }
