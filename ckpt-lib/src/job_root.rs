@@ -6,7 +6,10 @@ use crate::host::TUNABLES_VARIABLE;
 use crate::sandbox::{self, TimeNamespace};
 use crate::sys::spawn::{ChildSetup, Privileges, avoid_unsaveable_rseq};
 use anyhow::{Context, Result};
-use ckpt_abi::{message::Program, paths};
+use ckpt_abi::{
+    message::{OUTPUT_WINDOW, Program},
+    paths,
+};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use std::ffi::OsString;
 use std::io::{self, PipeReader, PipeWriter};
@@ -37,6 +40,8 @@ pub struct JobRootEnds {
 pub fn pipes() -> io::Result<(ProxyEnds, JobRootEnds)> {
     let (link_in, to_root) = io::pipe()?;
     let (from_root, link_out) = io::pipe()?;
+    // The ranks' output passes through this. A smaller pipe only costs more calls.
+    let _ = fcntl(&from_root, FcntlArg::F_SETPIPE_SZ(OUTPUT_WINDOW as i32 / 2));
     let (messages, stdout) = io::pipe()?;
     Ok((
         ProxyEnds { to_root, from_root, messages },

@@ -130,3 +130,35 @@ fn all_is_copied_if_tracking_is_off_or_the_kernel_has_none() {
         assert_eq!(checkpoint_and_compare(&cluster, &mut job), 0);
     }
 }
+
+#[test]
+fn a_small_mapping_that_watching_joins_to_a_large_one_is_saved() {
+    let script = "import ctypes, mmap, os, time
+MIB = 1 << 20
+area = mmap.mmap(-1, 64 * MIB, mmap.MAP_PRIVATE)
+area[:] = b'x' * (64 * MIB)
+start = ctypes.addressof(ctypes.c_char.from_buffer(area))
+def call(name, offset, length, *rest):
+    assert getattr(ctypes.CDLL(None), name)(ctypes.c_void_p(start + offset * MIB), length * MIB, *rest) == 0
+def step(number):
+    print(f'step {number} done', flush=True)
+    while int(os.readlink('gate')) <= number:
+        time.sleep(0.01)
+call('mprotect', 0, 32, mmap.PROT_READ)
+step(1)
+call('mprotect', 0, 32, mmap.PROT_READ | mmap.PROT_WRITE)
+call('munmap', 40, 24)
+step(2)
+os._exit(area[:40 * MIB] != b'x' * (40 * MIB))";
+    let cluster = cluster();
+    cluster.write("job.py", script);
+    cluster.hold_at(1);
+    let mut job = cluster.start("ckpt run python3 job.py");
+    for step in [1, 1, 2, 2] {
+        go_to(&cluster, &mut job, step);
+        job.checkpoint();
+    }
+    cluster.crash(job);
+    cluster.hold_at(3);
+    cluster.run("restart").assert_success();
+}

@@ -7,14 +7,21 @@ use crate::{
 use ckpt_abi::{frame, message::NodeId};
 use ckpt_lib::secure::{Decryptor, Encryptor, Keys, SecureStream};
 use serde::{Serialize, de::DeserializeOwned};
-use std::{io, net::SocketAddr};
+use std::{
+    future::poll_fn,
+    io,
+    mem::MaybeUninit,
+    net::SocketAddr,
+    pin::Pin,
+    task::{Poll, ready},
+};
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufWriter},
+    io::{AsyncRead, AsyncWriteExt, BufWriter, ReadBuf},
     net::{TcpStream, tcp::WriteHalf},
     sync::mpsc::{UnboundedReceiver, unbounded_channel},
 };
 
-const READ_BYTES: usize = 8 << 10;
+const READ_BYTES: usize = 128 << 10;
 
 /// A connection that one of the launcher's ports has admitted.
 pub type Connection = SecureStream<TcpStream>;
@@ -26,15 +33,21 @@ pub async fn read_frame<M: DeserializeOwned>(
     socket: &mut (impl AsyncRead + Unpin),
     decryptor: &mut Decryptor,
 ) -> io::Result<M> {
-    let mut bytes = [0; READ_BYTES];
     loop {
         if let Some(message) = decryptor.take_frame()? {
             return Ok(message);
         }
-        match socket.read(&mut bytes).await? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            count => decryptor.receive(&bytes[..count])?,
-        }
+        // The buffer lasts only for one poll, so that thousands of waiting connections hold none.
+        poll_fn(|context| {
+            let mut space = [MaybeUninit::uninit(); READ_BYTES];
+            let mut bytes = ReadBuf::uninit(&mut space);
+            ready!(Pin::new(&mut *socket).poll_read(context, &mut bytes))?;
+            Poll::Ready(match bytes.filled() {
+                [] => Err(io::ErrorKind::UnexpectedEof.into()),
+                bytes => decryptor.receive(bytes),
+            })
+        })
+        .await?;
     }
 }
 

@@ -69,10 +69,9 @@ pub enum Packet<M> {
 }
 
 pub fn encode_message<M: Serialize>(message: &M) -> io::Result<Vec<Frame>> {
-    let packet = frame::to_bytes(&Packet::Message(message))?;
-    if packet.len() <= PART_BYTES {
-        let header = (packet.len() as u32).to_le_bytes();
-        return Ok(vec![[&header[..], &packet].concat().into()]);
+    // What is too long for one frame fails here, and is cut up like any long message.
+    if let Some(whole) = frame::encode(&Packet::Message(message)).ok().filter(|whole| whole.len() <= PART_BYTES) {
+        return Ok(vec![whole.into()]);
     }
     let bytes = frame::to_bytes(message)?;
     let count = bytes.len().div_ceil(PART_BYTES);

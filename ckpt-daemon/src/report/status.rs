@@ -16,9 +16,10 @@ pub fn answer(reply: Reply, prefix: &Location) -> Answer {
         Reply::Failed(failure) => Answer::Failed(notices::checkpoint_failed(&failure, prefix)),
         Reply::Moved(summary) => Answer::Moved { moved: moves::for_scripts(&summary), line: moves::moved(&summary) },
         Reply::MoveFailed(failure) => Answer::Failed(moves::move_failed(&failure, prefix)),
-        Reply::Blocked(stuck) => {
-            Answer::Failed(format!("no checkpoint can be taken, nor a move made: {}", notices::stuck_round(&stuck, prefix)))
-        }
+        Reply::Blocked(stuck) => Answer::Failed(format!(
+            "no checkpoint can be taken, nor a move made: {}",
+            notices::stuck_round(&stuck, prefix)
+        )),
         Reply::JobEndedFirst => Answer::Failed("the job ended before a checkpoint or move began".into()),
         Reply::Status(job) => Answer::Status(Box::new(status(*job))),
     }

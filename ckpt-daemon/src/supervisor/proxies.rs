@@ -446,7 +446,9 @@ impl ProxySet {
         let own_delay = (now - self.last_tick).saturating_sub(tick_period(self.timing.silence()) * 2);
         self.last_tick = now;
         let mut hosts = HostsInUse::default();
-        for proxy in self.proxies.values().filter(|proxy| proxy.is_in_use && proxy.connection == Connection::Open) {
+        // A move's new host that falls silent must cost the job nothing.
+        let of_job = self.proxies.iter().filter(|&(&number, _)| !is_spare(number)).map(|(_, proxy)| proxy);
+        for proxy in of_job.filter(|proxy| proxy.is_in_use && proxy.connection == Connection::Open) {
             hosts.has_local |= !proxy.is_remote;
             hosts.remote.extend(proxy.is_remote.then_some(proxy.host.as_str()));
         }

@@ -2,7 +2,7 @@
 //!
 //! The nodes that stay keep the shared files, and the old host keeps its locks until the move can no longer fail.
 
-use super::{RealPath, identity::FileIdentity, restore::RollbackPlan};
+use super::{RealPath, identity::FileIdentity, record::FilesRecord, restore::RollbackPlan};
 use crate::coordinator::{Coordinator, Progress, all_gather};
 use crate::criu::images::FileLock;
 use crate::freeze::Frozen;
@@ -51,7 +51,10 @@ pub fn refuse_shared_unlinked(role: MoveRole, own: Vec<UnlinkedFile>, coordinato
 
 /// Fails if `plan` would change a file that the job may be using. That is any but those of the new host's own disks, and
 /// those too if it `shares_host` with nodes that stay.
-pub fn refuse_changes_to_files_in_use(plan: &RollbackPlan, shares_host: bool) -> Result<()> {
+pub fn refuse_changes_to_files_in_use(record: &FilesRecord, plan: &RollbackPlan, shares_host: bool) -> Result<()> {
+    // With a private copy of a shared file, the job would see no later write to it.
+    let is_data = |path: &&RealPath| record.inputs.get(*path).is_some_and(|input| input.put_back);
+    plan.copied_inputs.iter().filter(is_data).try_for_each(ensure_on_own_disk)?;
     let rewritten = plan.files.iter().filter_map(|file| file.present.as_ref().map(|present| &present.path));
     let removed = plan.removals.iter().map(|removal| &removal.path).chain(&plan.folders_to_remove);
     for path in rewritten.chain(removed) {

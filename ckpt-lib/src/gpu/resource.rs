@@ -2,13 +2,14 @@
 
 use super::nvidia::Nvidia;
 use super::placement::Placement;
+use super::restore::Need;
 use super::save::{self, LockScope, Users};
 use super::usage::{GpuUser, Vendor};
 use super::worker::Worker;
 use super::{inherited, restore, watch};
 use crate::coordinator::{Coordinator, all_gather};
 use crate::freeze::Frozen;
-use crate::resource::{CheckContext, FrozenContext, Resource, RestoreContext, SaveContext, StoreContext};
+use crate::resource::{CheckContext, FrozenContext, MoveRole, Resource, RestoreContext, SaveContext, StoreContext};
 use crate::sandbox::JOB_ROOT_PID;
 use crate::{process, record};
 use anyhow::{Context, Result, bail, ensure};
@@ -17,6 +18,7 @@ use ckpt_storage::ImageReader;
 use std::ffi::OsString;
 use std::time::Duration;
 
+const STAYING_NEEDS: &str = "gpu-needs";
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A process that has a device open is given this long to finish starting CUDA, or to end.
 const LONGEST_START: Duration = Duration::from_secs(30);
@@ -48,6 +50,8 @@ pub struct GpuResource {
     placement: Placement,
     /// This exists from `save` until `store`.
     saved: Option<GpuRecord>,
+    /// On a node that leaves its host, what those that stay have only just given up of their GPUs.
+    staying_needs: Option<Vec<Need>>,
 }
 
 /// Reads the image's GPU record, if it has one.
@@ -60,6 +64,7 @@ impl GpuResource {
     pub fn new(config: GpuConfig) -> Self {
         Self {
             config,
+            staying_needs: None,
             nvidia: None,
             workers: Vec::new(),
             awaits_first_lock: false,
@@ -201,12 +206,23 @@ impl Resource for GpuResource {
         restore::run_all(&mut self.workers, &placement, timeout, coordinator)
     }
 
+    fn hand_over(&mut self, role: MoveRole, context: &FrozenContext) -> Result<()> {
+        let own = if role == MoveRole::Staying { self.placement.needs.clone() } else { Vec::new() };
+        let all = all_gather(context.coordinator, &own)?.concat();
+        self.staying_needs = (role == MoveRole::Leaving).then_some(all);
+        Ok(())
+    }
+
     fn store(&mut self, context: &mut StoreContext) -> Result<()> {
+        if let Some(needs) = self.staying_needs.take() {
+            record::write_for_move(context.image, STAYING_NEEDS, &needs)?;
+        }
         self.saved.take().map_or(Ok(()), |saved| record::write(context.image, GpuRecord::STREAM, &saved))
     }
 
     fn end_round(&mut self) {
         self.saved = None;
+        self.staying_needs = None;
     }
 
     fn check(&mut self, context: &CheckContext) -> Result<Vec<String>> {
@@ -218,7 +234,10 @@ impl Resource for GpuResource {
             self.placement = restore::choose_gpus(self.load(record.library.clone())?, &record)?;
             self.held = record;
         }
-        let all_needs = all_gather(context.coordinator, &self.placement.needs)?.concat();
+        let mut all_needs = all_gather(context.coordinator, &self.placement.needs)?.concat();
+        if context.arrival.is_some() {
+            all_needs.extend(record::read_for_move::<Vec<Need>>(context.image, STAYING_NEEDS)?);
+        }
         if let Some(nvidia) = &self.nvidia {
             restore::check_placement(nvidia, &self.placement, &all_needs, context.accepted, context.coordinator)?;
         }

@@ -45,7 +45,8 @@ fn list_with(pid: i32, list_pages: impl Fn(&File, &Range<u64>) -> Result<AreaPag
     areas.with_context(|| format!("cannot list the pages of process {pid}"))
 }
 
-fn ranges(pid: i32) -> Result<Vec<Range<u64>>> {
+/// The addresses of the large areas of `pid`.
+pub fn ranges(pid: i32) -> Result<Vec<Range<u64>>> {
     Ok(process::mappings(pid)?.into_iter().filter(is_large_and_plain).map(|mapping| mapping.range).collect())
 }
 

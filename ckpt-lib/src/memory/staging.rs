@@ -4,10 +4,10 @@
 
 use super::available::{available_bytes, working_bytes};
 use crate::sys::mmap::{BLOCK_BYTES, Block};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use ckpt_storage::CHUNK_BYTES;
-use std::collections::{BTreeMap, btree_map::Entry};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -36,7 +36,7 @@ impl StagedBlock {
 #[derive(Debug, Default)]
 pub struct Staging {
     blocks: Mutex<BTreeMap<BlockId, StagedBlock>>,
-    /// Blocks that have not been touched: those of small pages, and those of a huge one.
+    /// Blocks that have not been touched: those for little, and those that will be nearly full.
     unused: Mutex<[Vec<Block>; 2]>,
 }
 
@@ -44,6 +44,14 @@ impl Staging {
     /// Makes a block, of which `used_bytes` are about to be written. It fails if the host's memory is running short.
     pub fn new_block(&self, used_bytes: usize) -> Result<StagedBlock> {
         let is_dense = used_bytes > BLOCK_BYTES * 3 / 4;
+        let mut block = self.unused_block(is_dense)?;
+        if is_dense {
+            block.populate();
+        }
+        Ok(StagedBlock(block))
+    }
+
+    fn unused_block(&self, is_dense: bool) -> Result<Block> {
         let unused = &mut lock(&self.unused)[usize::from(is_dense)];
         if unused.is_empty() {
             let available = available_bytes()?;
@@ -51,17 +59,20 @@ impl Staging {
             ensure!(available >= needed, "only {} of its memory is left", ByteSize(available));
             *unused = Block::map_many(BLOCKS_PER_MAPPING, is_dense)?;
         }
-        Ok(StagedBlock(unused.pop().expect("some have just been made")))
+        Ok(unused.pop().expect("some have just been made"))
     }
 
     /// Puts `bytes`, which cross no multiple of the chunk size, at `address` of `pid`.
     pub fn write(&self, pid: i32, address: u64, bytes: &[u8]) -> Result<()> {
-        let mut blocks = lock(&self.blocks);
-        let block = match blocks.entry(block_id(pid, address)) {
-            Entry::Occupied(entry) => entry.into_mut(),
+        let id = block_id(pid, address);
+        // A block is slow to make, so other threads are not kept waiting for that.
+        if !lock(&self.blocks).contains_key(&id) {
             // The block's other chunks are taken to be as full as this one.
-            Entry::Vacant(entry) => entry.insert(self.new_block(bytes.len() * (BLOCK_BYTES / CHUNK_BYTES))?),
-        };
+            let block = self.new_block(bytes.len() * (BLOCK_BYTES / CHUNK_BYTES))?;
+            lock(&self.blocks).entry(id).or_insert(block);
+        }
+        let mut blocks = lock(&self.blocks);
+        let block = blocks.get_mut(&id).context("memory has arrived after it was filled in")?;
         block.bytes(&(address..address + bytes.len() as u64)).copy_from_slice(bytes);
         Ok(())
     }

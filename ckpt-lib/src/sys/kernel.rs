@@ -76,11 +76,17 @@ pub(crate) static ASYNC_WRITE_PROTECT: Feature =
         PAGEMAP_SCAN.is_available() && userfaultfd::can_be_made()
     });
 
-/// The kernel keeps soft-dirty bits. It loses that of a page which it merges with an equal one, so that must be off.
+/// The kernel keeps soft-dirty bits, and they can be believed.
 static SOFT_DIRTY: Feature = Feature::new("soft-dirty", "writes are tracked by a userfaultfd, if at all", || {
-    let merges_pages = fs::read_to_string("/sys/kernel/mm/ksm/run").is_ok_and(|state| state.trim() == "1");
-    !merges_pages && pagemap::sets_soft_dirty_bits()
+    !merges_pages() && pagemap::sets_soft_dirty_bits()
 });
+
+/// Whether KSM runs, or has left merged pages. A page loses its soft-dirty bit when it is merged with an equal one.
+pub(crate) fn merges_pages() -> bool {
+    let is_zero =
+        |name| fs::read_to_string(format!("/sys/kernel/mm/ksm/{name}")).map_or(true, |text| text.trim() == "0");
+    !(is_zero("run") && is_zero("pages_shared"))
+}
 
 /// One of the two above can be used.
 pub(crate) static WRITE_TRACKING: Feature =

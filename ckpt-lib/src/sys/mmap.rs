@@ -124,13 +124,23 @@ pub struct Block {
 
 impl Block {
     /// Makes `count` blocks of one mapping, since a process may have only so many of those.
-    pub fn map_many(count: usize, has_huge_pages: bool) -> nix::Result<Vec<Self>> {
+    ///
+    /// Huge pages are not asked for. The kernel gives a freed page to the next process that wants one of the same size.
+    pub fn map_many(count: usize, may_have_huge_pages: bool) -> nix::Result<Vec<Self>> {
         let length = NonZeroUsize::new((count + 1) * BLOCK_BYTES).expect("it is at least one block");
         let region = Arc::new(Region::map(length, MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE)?);
-        region.advise(if has_huge_pages { MmapAdvise::MADV_HUGEPAGE } else { MmapAdvise::MADV_NOHUGEPAGE });
+        if !may_have_huge_pages {
+            region.advise(MmapAdvise::MADV_NOHUGEPAGE);
+        }
         region.advise(MmapAdvise::MADV_DONTFORK);
         let first = region.start.cast::<u8>().align_offset(BLOCK_BYTES);
         Ok((0..count).map(|index| Self { region: Arc::clone(&region), offset: first + index * BLOCK_BYTES }).collect())
+    }
+
+    /// Gets all its pages in one call, which is faster than a fault for each. Linux has this since 5.14.
+    pub fn populate(&mut self) {
+        // SAFETY: no byte changes.
+        let _ = unsafe { madvise(NonNull::from(self.bytes()).cast(), BLOCK_BYTES, MmapAdvise::MADV_POPULATE_WRITE) };
     }
 
     pub fn bytes(&mut self) -> &mut [u8] {

@@ -56,7 +56,7 @@ pub fn read<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<Option<T>
     let header = header.try_into().map_err(|_| io::ErrorKind::UnexpectedEof)?;
     let length = body_length(header)?;
     // The buffer grows as bytes arrive, so that a false length costs nothing.
-    let mut body = Vec::with_capacity(length.min(1 << 16));
+    let mut body = Vec::with_capacity(length.min(1 << 19));
     if stream.take(length as u64).read_to_end(&mut body)? < length {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }

@@ -13,20 +13,23 @@ use std::{
     os::fd::{AsFd, OwnedFd},
 };
 
-/// The most bytes that are read at a time, which is a pipe's usual capacity.
-const READ_BYTES: usize = 1 << 16;
+/// The most bytes that are read at a time, which is the capacity of a pipe that has grown.
+const READ_BYTES: usize = 1 << 18;
 
 /// A descriptor, with what has been read from it and what is still to be written.
 pub struct Channel {
     file: File,
     /// The bytes that have been read and that the owner has not taken out yet.
     pub received: Vec<u8>,
+    /// How many bytes the last read has brought.
+    last_count: usize,
     unsent: VecDeque<u8>,
 }
 
 impl Channel {
     pub fn new(descriptor: impl Into<OwnedFd>) -> io::Result<Self> {
-        let channel = Self { file: descriptor.into().into(), received: Vec::new(), unsent: VecDeque::new() };
+        let channel =
+            Self { file: descriptor.into().into(), received: Vec::new(), last_count: 0, unsent: VecDeque::new() };
         channel.set_nonblocking()?;
         Ok(channel)
     }
@@ -40,8 +43,11 @@ impl Channel {
     /// Reads what is available, and returns how many bytes that was. The end of the stream is an error.
     pub fn receive(&mut self) -> io::Result<usize> {
         let before = self.received.len();
+        // With no room, the buffer would be filled by many small reads.
+        self.received.reserve(self.last_count);
         let outcome = (&self.file).take(READ_BYTES as u64).read_to_end(&mut self.received);
-        match (outcome, self.received.len() - before) {
+        self.last_count = self.received.len() - before;
+        match (outcome, self.last_count) {
             (Ok(_), 0) => Err(ErrorKind::UnexpectedEof.into()),
             (Err(error), 0) if !is_transient(&error) => Err(error),
             (_, count) => Ok(count),
@@ -102,6 +108,13 @@ impl Channel {
     /// Returns a poll entry for a request-and-reply socket, which is not read while a reply is unsent.
     pub fn writable_or_else_readable(&self) -> PollFd<'_> {
         self.writable().unwrap_or_else(|| self.readable())
+    }
+
+    /// Lets the pipe carry more with each call, if the kernel allows it.
+    pub fn grow(&self) {
+        if self.capacity() < READ_BYTES {
+            let _ = fcntl(&self.file, FcntlArg::F_SETPIPE_SZ(READ_BYTES as i32));
+        }
     }
 
     /// Returns how many bytes the pipe can hold.

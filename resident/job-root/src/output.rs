@@ -10,6 +10,7 @@ use std::{
 
 /// A line of more bytes than this is passed on in pieces.
 const LONGEST_LINE: usize = 1 << 20;
+const USUAL_PIPE_BYTES: usize = 1 << 16;
 /// An unfinished line that has waited this long is a prompt or a progress bar, and is passed on.
 const PARTIAL_LINE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -19,11 +20,13 @@ pub struct Output {
     pipe: Option<Channel>,
     /// When the unfinished line in the buffer began to wait, if there is one.
     waiting_since: Option<Instant>,
+    /// Only a pipe that has been found full is made larger, as a user's pipes share one allowance.
+    has_grown: bool,
 }
 
 impl Output {
     pub fn new(pipe: impl Into<OwnedFd>) -> io::Result<Self> {
-        Ok(Self { pipe: Some(Channel::new(pipe)?), waiting_since: None })
+        Ok(Self { pipe: Some(Channel::new(pipe)?), waiting_since: None, has_grown: false })
     }
 
     pub fn poll_fd(&self) -> Option<PollFd<'_>> {
@@ -42,6 +45,9 @@ impl Output {
     pub fn read(&mut self, now: Instant) -> Vec<u8> {
         let Some(pipe) = &mut self.pipe else { return Vec::new() };
         let Ok(count) = pipe.receive() else { return self.close() };
+        if count >= USUAL_PIPE_BYTES && !std::mem::replace(&mut self.has_grown, true) {
+            pipe.grow();
+        }
         let text = &mut pipe.received;
         let old = text.len() - count;
         let overdue = self.waiting_since.is_some_and(|since| now - since >= PARTIAL_LINE_TIMEOUT);
@@ -50,7 +56,11 @@ impl Output {
             None if overdue || text.len() >= LONGEST_LINE => text.len(),
             None => 0,
         };
-        let ready = text.drain(..end).collect();
+        let mut ready = Vec::new();
+        if end > 0 {
+            let unfinished = text.split_off(end);
+            ready = std::mem::replace(text, unfinished);
+        }
         if text.is_empty() {
             self.waiting_since = None;
         } else if end > 0 || self.waiting_since.is_none() {

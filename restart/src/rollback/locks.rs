@@ -7,7 +7,7 @@ use ckpt_lib::{
     coordinator::Coordinator,
     doubt::Doubt,
     files::{
-        RealPath,
+        FileIdentity, RealPath, contents,
         lock::{Lock, LockLifetime},
     },
 };
@@ -58,6 +58,18 @@ impl Planner<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The old host still has its locks. Only a file of the new host's own that stays can have another's.
+    pub fn check_locks_for_move(&mut self) {
+        for (path, lock) in &self.record.locks {
+            let Some(input) = self.record.inputs.get(path) else { continue };
+            let now = contents::open(path).ok().and_then(|file| FileIdentity::of(&file).ok());
+            let is_another_file = now.is_some_and(|now| !now.is_same(&input.file.place));
+            if self.plan.intact_inputs.contains(path) && is_another_file && lock.is_blocked(path) {
+                self.problems.add(Problem::LockHeld(path.clone()));
+            }
+        }
     }
 }
 

@@ -77,7 +77,9 @@ pub fn plan_rollback(
     let kept = KeptFiles { store, may_have_staged_files: log.has_rollback };
     planner.plan_all(&own, &kept, coordinator)?;
     first_notes.check()?;
-    if !record.is_of_move {
+    if record.is_of_move {
+        planner.check_locks_for_move();
+    } else {
         planner.check_locks(coordinator)?;
         planner.plan.unnoted_changes = unnoted::find(record, &claims, sources.excluded(), coordinator)?;
     }

@@ -39,7 +39,9 @@ impl Planner<'_> {
             // Its names are removed as any others that the checkpoint did not have.
             locations.truncate(1);
         }
-        if locations.is_empty() {
+        // In a move, a file on the new host's own disk may be in use there, whatever its bytes.
+        let is_on_new_disk = self.record.is_of_move && file.first.folder.disk.is_some();
+        if locations.is_empty() && !is_on_new_disk {
             locations = self.adopt_occupant(file)?;
         }
         locations.sort_by_key(|location| (!file.names.contains(&location.path), location.is_kept));

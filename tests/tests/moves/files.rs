@@ -114,6 +114,25 @@ fn files_that_nodes_would_cease_to_share_or_begin_to_share_refuse_the_move() {
 }
 
 #[test]
+fn equal_files_of_two_hosts_do_not_become_one_and_a_lock_there_refuses_the_move() {
+    let cases = [
+        ("own = open('/tmp/own', 'w')", "/tmp/own"),
+        ("own = open('/tmp/lock'); fcntl.flock(own, fcntl.LOCK_EX)", "a lock on /tmp/lock"),
+    ];
+    for (set_up, cause) in cases {
+        let cluster = three_hosts();
+        for host in ["node1", "node2"] {
+            fs::write(cluster.host(host).path("/tmp/lock"), "").unwrap();
+        }
+        let mut job = start(&cluster, set_up, "pass");
+        go_to(&cluster, &mut job, 1);
+        cluster.run("ckpt move node2 node1").assert_code(125).assert_stderr(cause);
+        cluster.release();
+        job.wait().assert_success();
+    }
+}
+
+#[test]
 fn new_connections_reach_a_listener_at_its_old_address_in_both_directions() {
     let cluster = three_hosts();
     let set_up = "listener = socket.create_server(('', 7000))\nother = ['node2', 'node1'][rank]";

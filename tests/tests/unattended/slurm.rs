@@ -29,6 +29,7 @@ on_both_releases!(
     sbatch_signal_and_an_unforeseen_time_limit_save_and_requeue_the_job,
     the_warning_of_a_preemption_saves_the_job_within_its_grace_time,
     a_heterogeneous_job_has_ranks_on_all_its_components,
+    ranks_move_to_an_idle_node_of_the_allocation_and_are_saved_there,
     nodes_that_slurm_takes_away_one_after_another_cost_one_restart_each,
 );
 
@@ -78,6 +79,26 @@ fn a_job_outlives_a_time_limit_a_preemption_and_its_own_node(release: SlurmRelea
     slurm.wait_for_state(job, "COMPLETED");
     app.assert_right();
     cluster.assert_nothing_left();
+}
+
+fn ranks_move_to_an_idle_node_of_the_allocation_and_are_saved_there(release: SlurmRelease) {
+    let cluster = Cluster::new(3);
+    let slurm = Slurm::start_with(&cluster, release, "");
+    let app = Steps::new(Mpi::Mpich4).with("--steps 4");
+    cluster.script("job.sh", &format!("#!/bin/sh\nexec ckpt run --resume -ppn 2 -n 4 {app}\n"));
+    cluster.hold_at(2);
+    let job = slurm.submit("--nodes=3 --ntasks-per-node=2 job.sh");
+    slurm.wait_for_output(job, "step 2 done");
+    cluster.run("ckpt move node2 head").assert_code(125).assert_stderr("the job goes on");
+    cluster.run("ckpt move node2 node3").assert_success();
+    cluster.hold_at(3);
+    slurm.wait_for_output(job, "step 3 done");
+    slurm.ask(&format!("scancel --full --signal=TERM {job}"));
+    slurm.wait_for_output(job, "the job is stopped");
+    cluster.release();
+    let job = slurm.submit("--nodes=3 --ntasks-per-node=2 job.sh");
+    slurm.wait_for_state(job, "COMPLETED");
+    assert!(slurm.output(job).contains("restarted from") && slurm.output(job).contains(&app.checksum(4)));
 }
 
 fn sigterm_by_any_route_saves_the_job_and_a_cancelled_one_is_not_requeued(release: SlurmRelease) {

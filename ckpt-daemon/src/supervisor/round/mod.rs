@@ -205,7 +205,9 @@ impl Round {
             Input::Lost(node, cause) => {
                 self.barrier.arrive(node, now);
                 let is_needed = self.living.remove(&node) && !self.images.nodes.contains_key(&node);
-                if is_needed || self.awaits_new_host(node) {
+                // The others must finish a move that has switched, which they cannot once it is called off.
+                let has_switched = self.moving.is_some() && self.phase == Phase::Resume && !self.called_off;
+                if (is_needed || self.awaits_new_host(node)) && !has_switched {
                     self.fail((Some(node), cause));
                 }
             }

@@ -83,7 +83,7 @@ impl Rollback {
     ) -> Result<Self> {
         let record = FilesRecord { is_of_move: true, ..check_record(image, coordinator)? };
         let rollback = Self::plan_for(record, Some(image), config, accepted, coordinator)?;
-        moving::refuse_changes_to_files_in_use(&rollback.plan, shares_host)?;
+        moving::refuse_changes_to_files_in_use(&rollback.record, &rollback.plan, shares_host)?;
         Ok(Self { continued_run: Some(crate::record::read_for_move(image, moving::UNDO_RUN)?), ..rollback })
     }
 

@@ -98,6 +98,9 @@ impl TrackedProcess {
             tracing::debug!("cannot track the writes of {}: {error:#}", job.describe(self.pid));
             self.forget();
             self.update()?;
+        } else if !large::ranges(self.pid)?.iter().eq(areas.iter().map(|area| &area.range)) {
+            // Watching has joined an area to its neighbour, which may have been too small to have pieces.
+            self.update()?;
         }
         Ok(())
     }

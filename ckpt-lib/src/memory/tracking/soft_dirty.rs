@@ -11,7 +11,7 @@ use crate::memory::large::{self, LargeArea};
 use crate::memory::pages::{self, is_within};
 use crate::process::{Memory, PAGE_BYTES};
 use crate::secret;
-use crate::sys::pagemap::append;
+use crate::sys::{kernel, pagemap::append};
 use anyhow::Result;
 use ckpt_storage::ChunkName;
 use std::collections::BTreeMap;
@@ -43,8 +43,10 @@ impl SoftDirty {
     pub fn list(&self, pid: i32) -> Result<Vec<LargeArea>> {
         let memory = Memory::open(pid)?;
         let mut areas = large::list_by_entries(pid)?;
+        // KSM may be started at any time.
+        let believed = if kernel::merges_pages() { &[] } else { self.areas.as_slice() };
         for LargeArea { range, pages } in &mut areas {
-            pages.clean = match self.areas.iter().find(|area| area.range == *range && area.agrees_with(&pages.clean)) {
+            pages.clean = match believed.iter().find(|area| area.range == *range && area.agrees_with(&pages.clean)) {
                 Some(area) => area.with_unchanged_witnesses(&pages.clean, &memory)?,
                 None => Vec::new(),
             };
