@@ -135,3 +135,25 @@ fn read_samples(pid: i32, pieces: &[&mut Piece]) -> Result<Vec<Sample>> {
     ensure!(length == places.len() * SAMPLE_BYTES, "its memory has been unmapped");
     Ok(samples)
 }
+
+#[test]
+fn a_process_is_not_tracked_while_a_device_may_write_to_its_pinned_pages() {
+    use std::io::{BufRead, BufReader, Write};
+    use std::process::{Command, Stdio};
+    // For a user other than root, an io_uring counts a registered buffer as an RDMA device does. The ring is not mapped.
+    let script = "import ctypes, os
+os.getuid() or os.setuid(65534)
+call, page = ctypes.CDLL(None).syscall, ctypes.create_string_buffer(4096)
+print(flush=True), input()
+ring = call(425, 1, ctypes.create_string_buffer(120))
+assert call(427, ring, 0, (ctypes.c_size_t * 2)(ctypes.addressof(page), 4096), 1) == 0
+print(flush=True), input()";
+    let mut child = Command::new("python3").args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    for is_trackable in [true, false] {
+        lines.next().unwrap().unwrap();
+        assert_eq!(TrackedProcess::if_trackable(child.id() as i32, None).is_some(), is_trackable);
+        writeln!(child.stdin.as_ref().unwrap()).unwrap();
+    }
+    assert!(child.wait().unwrap().success());
+}
