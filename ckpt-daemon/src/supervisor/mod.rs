@@ -44,7 +44,6 @@ mod outage;
 mod placement;
 pub mod problem;
 mod proxies;
-mod proxy_numbers;
 mod recovery;
 mod requests;
 pub mod round;

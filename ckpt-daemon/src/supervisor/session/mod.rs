@@ -17,8 +17,7 @@ use super::{
     job_state::JobState,
     notice::{Activity, Notice, Refusal, StopReason},
     problem::{Fault, HostProblems, Problem},
-    proxies::{ProxySet, ProxyUpdate},
-    proxy_numbers::is_spare,
+    proxies::{ProxySet, ProxyUpdate, is_spare},
     round::Input,
 };
 use crate::protocol::message::ProviderInUse;

@@ -148,7 +148,8 @@ print(flush=True), input()
 ring = call(425, 1, ctypes.create_string_buffer(120))
 assert call(427, ring, 0, (ctypes.c_size_t * 2)(ctypes.addressof(page), 4096), 1) == 0
 print(flush=True), input()";
-    let mut child = Command::new("python3").args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut child =
+        Command::new("python3").args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     for is_trackable in [true, false] {
         lines.next().unwrap().unwrap();

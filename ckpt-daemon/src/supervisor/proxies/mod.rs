@@ -3,13 +3,17 @@
 //! A proxy lets its ranks run only on a *permit*, which the launcher renews in answer to its heartbeats.
 //! So a proxy that cannot be seen to end is *fenced*: it gets no further permit, and the last one is waited out.
 
+mod numbers;
+mod spares;
+
+pub use numbers::is_spare;
+
 use super::{
     action::ProxyAction,
     context::Context,
     event::{Disconnection, ProxyEvent, StarterInfo},
     outage::{HostsInUse, OutageVerdict, OutageWatch},
     problem::{HostProblems, NodeProblem, Problem},
-    proxy_numbers::{ProxyNumbers, is_spare},
 };
 use crate::{
     job::Host,
@@ -20,6 +24,7 @@ use crate::{
     },
 };
 use ckpt_abi::message::NodeId;
+use numbers::ProxyNumbers;
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     process::ExitStatus,
@@ -194,46 +199,6 @@ impl ProxySet {
 
     fn for_driver(&self, nodes: Vec<NodeId>) -> Vec<NodeId> {
         nodes.into_iter().map(|node| self.numbers.for_driver(node)).collect()
-    }
-
-    /// Expects a proxy on `host` that serves no node yet, and returns its number.
-    pub fn add_spare(&mut self, host: &Host, now: Instant) -> NodeId {
-        let spare = self.numbers.new_spare();
-        self.proxies.insert(spare, Proxy::new(host, now));
-        self.unconnected += 1;
-        self.last_connect = now;
-        spare
-    }
-
-    /// Has `spare` serve `node`, and tells the proxy that has done so to end. That one's ranks must be frozen.
-    pub fn replace(&mut self, node: NodeId, spare: NodeId, context: &mut Context) {
-        self.numbers.swap(node, spare);
-        swap_keys(&mut self.proxies, node, spare);
-        swap_keys(&mut self.broken, node, spare);
-        for number in self.starters.iter_mut().flatten().flat_map(|starter| &mut starter.info.nodes) {
-            *number =
-                [(node, spare), (spare, node)].iter().find(|(old, _)| old == number).map_or(*number, |pair| pair.1);
-        }
-        self.dismiss_spare(spare, context);
-    }
-
-    /// Tells a proxy that serves no node to end. Its ranks are frozen, and it is never told to thaw them.
-    pub fn dismiss_spare(&mut self, spare: NodeId, context: &mut Context) {
-        let Some(proxy) = self.proxies.get_mut(&spare) else { return };
-        if std::mem::take(&mut proxy.is_in_use) {
-            context.proxy(ProxyAction::Dismiss(self.numbers.for_driver(spare)));
-        }
-        if !matches!(proxy.connection, Connection::Awaited | Connection::NeverOpened) {
-            return;
-        }
-        proxy.connection = Connection::NeverOpened;
-        self.unconnected -= 1;
-        for (index, starter) in self.starters.iter_mut().flatten().enumerate() {
-            if starter.is_running && starter.info.nodes.contains(&spare) && !starter.was_killed {
-                starter.was_killed = true;
-                context.proxy(ProxyAction::KillStarter(index));
-            }
-        }
     }
 
     pub fn handle(&mut self, mut event: ProxyEvent, context: &mut Context) -> Vec<ProxyUpdate> {
@@ -515,9 +480,4 @@ impl ProxySet {
         };
         self.proxies.values().filter(may_run).map(|proxy| proxy.host.clone()).collect()
     }
-}
-
-fn swap_keys<T>(map: &mut BTreeMap<NodeId, T>, one: NodeId, other: NodeId) {
-    let swapped = [(other, map.remove(&one)), (one, map.remove(&other))];
-    map.extend(swapped.into_iter().filter_map(|(key, value)| Some((key, value?))));
 }
