@@ -3,7 +3,7 @@
 use super::error::StepError;
 use super::peers::PeerPort;
 use super::round::thaw_node;
-use super::state::{Proxy, ProxyState};
+use super::state::{MovePart, PendingMove, Proxy, ProxyState};
 use super::tier::DiskServer;
 use super::uplink::StepCoordinator;
 use crate::protocol::message::ToLauncher;
@@ -21,22 +21,6 @@ use serde::{Deserialize, Serialize};
 const MAX_PASSES: usize = 8;
 /// After a pass that has sent less than this, another would not shorten the pause.
 const SMALL_PASS_BYTES: u64 = 16 << 20;
-
-/// What a proxy keeps from the first step of a move for the later ones.
-pub struct PendingMove {
-    part: Part,
-    /// Each node's disk, under `--ckpoint-local`, once the move has succeeded.
-    disks: Vec<DiskServer>,
-    /// How many ranks this host then has.
-    ranks_on_host: u32,
-}
-
-enum Part {
-    Leaving(PageSender),
-    Staying,
-    /// This is `None` once the node has been restored.
-    Arriving(Option<Arrival>),
-}
 
 /// What each proxy tells the others.
 #[derive(Serialize, Deserialize)]
@@ -67,11 +51,11 @@ impl Proxy {
         after_move.retain(|other| other.role != MoveRole::Leaving);
         let on_this_host = after_move.iter().filter(|other| other.contact.is_on_host_of(&self.contact));
         let part = match (role, receiver) {
-            (MoveRole::Leaving, _) => Part::Leaving(self.page_sender(&after_move)?),
-            (_, None) => Part::Staying,
+            (MoveRole::Leaving, _) => MovePart::Leaving(self.page_sender(&after_move)?),
+            (_, None) => MovePart::Staying,
             (_, Some(pages)) => {
                 let shares_host = on_this_host.clone().any(|other| other.role == MoveRole::Staying);
-                Part::Arriving(Some(Arrival { pages, shares_host }))
+                MovePart::Arriving(Some(Arrival { pages, shares_host }))
             }
         };
         let ranks_on_host = on_this_host.map(|other| other.ranks).sum();
@@ -97,7 +81,7 @@ impl Proxy {
 
     /// Each pass sends what has changed during the one before. They end once that has stopped shrinking.
     pub fn copy_ahead(&mut self, coordinator: &StepCoordinator) -> Result<u64, StepError> {
-        let Some(PendingMove { part: Part::Leaving(new_host), .. }) = &self.moving else {
+        let Some(PendingMove { part: MovePart::Leaving(new_host), .. }) = &self.moving else {
             return Err(StepError::OutOfTurn);
         };
         self.levels.as_ref().ok_or(StepError::OutOfTurn)?.empty_disk(coordinator)?;
@@ -121,17 +105,17 @@ impl Proxy {
     pub fn hand_over(&mut self, coordinator: &StepCoordinator) -> Result<Option<NodeImage>, StepError> {
         let job = self.state.running_job()?;
         match self.moving.as_ref().map(|moving| &moving.part) {
-            Some(Part::Leaving(new_host)) => {
+            Some(MovePart::Leaving(new_host)) => {
                 Ok(Some(job.guarded(coordinator, |node, coordinator| node.leave(new_host, coordinator))?))
             }
-            Some(Part::Staying) => Ok(job.node.stay(coordinator).map(|()| None)?),
+            Some(MovePart::Staying) => Ok(job.node.stay(coordinator).map(|()| None)?),
             _ => Err(StepError::OutOfTurn),
         }
     }
 
     /// Does all that a restart does before it resumes.
     pub fn arrive(&mut self, step: &Arrive, coordinator: &StepCoordinator) -> Result<(), StepError> {
-        let (Some(PendingMove { part: Part::Arriving(arrival), .. }), ProxyState::Listening { network, saved, .. }) =
+        let (Some(PendingMove { part: MovePart::Arriving(arrival), .. }), ProxyState::Listening { network, saved, .. }) =
             (&mut self.moving, &mut self.state)
         else {
             return Err(StepError::OutOfTurn);
@@ -155,7 +139,7 @@ impl Proxy {
             ProxyState::Restored(node, _) => node,
             state => &mut state.running_job()?.node,
         };
-        if matches!(moving.part, Part::Staying) {
+        if matches!(moving.part, MovePart::Staying) {
             node.note_move();
         }
         node.resume_resources(coordinator)?;

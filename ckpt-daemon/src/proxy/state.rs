@@ -1,8 +1,8 @@
 //! What a proxy holds, which depends on how far its node has got.
 
 use super::error::StepError;
-use super::moving::PendingMove;
 use super::root_link::{RootLink, RootQueue};
+use super::tier::DiskServer;
 use super::tier::Levels;
 use super::uplink::{StepCoordinator, Uplink};
 use crate::protocol::step::SetUp;
@@ -11,6 +11,7 @@ use ckpt_lib::memory::MemoryGuard;
 use ckpt_lib::node::{CheckedNode, EmptyNode, RunningNode, SavedNode};
 use ckpt_lib::tcp::Contact;
 use ckpt_lib::{criu::Criu, job_root::ProxyEnds, secret::Secret, tcp::Network};
+use ckpt_lib::{memory::PageSender, resource::Arrival};
 use ckpt_storage::Store;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -107,4 +108,20 @@ impl Proxy {
         self.state = state;
         Err(StepError::OutOfTurn)
     }
+}
+
+/// What a proxy keeps from the first step of a move for the later ones.
+pub struct PendingMove {
+    pub part: MovePart,
+    /// Each node's disk, under `--ckpoint-local`, once the move has succeeded.
+    pub disks: Vec<DiskServer>,
+    /// How many ranks this host then has.
+    pub ranks_on_host: u32,
+}
+
+pub enum MovePart {
+    Leaving(PageSender),
+    Staying,
+    /// This is `None` once the node has been restored.
+    Arriving(Option<Arrival>),
 }

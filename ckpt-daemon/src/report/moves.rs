@@ -1,10 +1,9 @@
-//! The words for the outcome of a move.
+//! The words for a move that has succeeded.
 
-use super::{notices::failure_reason, wording};
+use super::wording;
 use crate::protocol::command::{MoveOrder, Moved};
-use crate::supervisor::notice::{MoveFailure, MoveSummary};
+use crate::supervisor::notice::MoveSummary;
 use bytesize::ByteSize;
-use ckpt_storage::Location;
 
 pub fn moved(summary: &MoveSummary) -> String {
     let MoveSummary { order: MoveOrder { from, to, .. }, ranks, copied_bytes, pause, total } = summary;
@@ -26,10 +25,4 @@ pub fn for_scripts(summary: &MoveSummary) -> Moved {
         pause_seconds: summary.pause.as_secs_f64(),
         seconds: summary.total.as_secs_f64(),
     }
-}
-
-pub fn move_failed(failure: &MoveFailure, prefix: &Location) -> String {
-    let MoveFailure { order: MoveOrder { from, to, .. }, reason, has_switched } = failure;
-    let when = if *has_switched { format!(" after {to} had taken over") } else { String::new() };
-    format!("the move from {from} to {to} failed{when}: {}", failure_reason(reason, prefix))
 }

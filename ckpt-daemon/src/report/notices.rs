@@ -3,8 +3,8 @@
 use super::{problems, resuming, wording};
 use crate::supervisor::{
     notice::{
-        CheckpointFailure, CheckpointSummary, FailureReason, NoRecovery, Notice, OutageNotice, OutputSink, Refusal,
-        StopReason, StuckRound, Termination,
+        CheckpointFailure, CheckpointSummary, FailureReason, MoveFailure, NoRecovery, Notice, OutageNotice, OutputSink,
+        Refusal, StopReason, StuckRound, Termination,
     },
     problem::Fault,
 };
@@ -48,7 +48,7 @@ pub fn message(notice: &Notice, prefix: &Location) -> Option<Message> {
             resuming::variables(names)
         )),
         Notice::Moved(summary) => Info(super::moves::moved(summary)),
-        Notice::MoveFailed(failure) => Warning(super::moves::move_failed(failure, prefix)),
+        Notice::MoveFailed(failure) => Warning(move_failed(failure, prefix)),
         Notice::FolderMoved { old, new } => {
             Info(format!("the job goes on in {}, which it sees as {}", new.display(), old.display()))
         }
@@ -269,6 +269,13 @@ pub fn checkpoint_complete(summary: &CheckpointSummary) -> String {
 
 pub fn checkpoint_failed(failure: &CheckpointFailure, prefix: &Location) -> String {
     format!("checkpoint {} failed: {}", failure.num, failure_reason(&failure.reason, prefix))
+}
+
+pub fn move_failed(failure: &MoveFailure, prefix: &Location) -> String {
+    let MoveFailure { order, reason, has_switched } = failure;
+    let (from, to) = (&order.from, &order.to);
+    let when = if *has_switched { format!(" after {to} had taken over") } else { String::new() };
+    format!("the move from {from} to {to} failed{when}: {}", failure_reason(reason, prefix))
 }
 
 pub fn failure_reason(reason: &FailureReason, prefix: &Location) -> String {

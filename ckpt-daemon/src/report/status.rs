@@ -15,7 +15,7 @@ pub fn answer(reply: Reply, prefix: &Location) -> Answer {
         Reply::Complete(summary) => Answer::Complete { num: summary.num, line: notices::checkpoint_complete(&summary) },
         Reply::Failed(failure) => Answer::Failed(notices::checkpoint_failed(&failure, prefix)),
         Reply::Moved(summary) => Answer::Moved { moved: moves::for_scripts(&summary), line: moves::moved(&summary) },
-        Reply::MoveFailed(failure) => Answer::Failed(moves::move_failed(&failure, prefix)),
+        Reply::MoveFailed(failure) => Answer::Failed(notices::move_failed(&failure, prefix)),
         Reply::Blocked(stuck) => Answer::Failed(format!(
             "no checkpoint can be taken, nor a move made: {}",
             notices::stuck_round(&stuck, prefix)

@@ -2,7 +2,6 @@
 //!
 //! The nodes that stay keep the shared files, and the old host keeps its locks until the move can no longer fail.
 
-use super::{RealPath, identity::FileIdentity, record::FilesRecord, restore::RollbackPlan};
 use crate::coordinator::{Coordinator, Progress, all_gather};
 use crate::criu::images::FileLock;
 use crate::freeze::Frozen;
@@ -11,7 +10,6 @@ use anyhow::{Context, Result, bail, ensure};
 use ckpt_format::undo::InodeKey;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 /// The name under which a moving node's image has its [`UndoRun`](super::undo::UndoRun).
@@ -46,31 +44,6 @@ pub fn refuse_shared_unlinked(role: MoveRole, own: Vec<UnlinkedFile>, coordinato
             leaving.former_path
         );
     }
-    Ok(())
-}
-
-/// Fails if `plan` would change a file that the job may be using. That is any but those of the new host's own disks, and
-/// those too if it `shares_host` with nodes that stay.
-pub fn refuse_changes_to_files_in_use(record: &FilesRecord, plan: &RollbackPlan, shares_host: bool) -> Result<()> {
-    // With a private copy of a shared file, the job would see no later write to it.
-    let is_data = |path: &&RealPath| record.inputs.get(*path).is_some_and(|input| input.put_back);
-    plan.copied_inputs.iter().filter(is_data).try_for_each(ensure_on_own_disk)?;
-    let rewritten = plan.files.iter().filter_map(|file| file.present.as_ref().map(|present| &present.path));
-    let removed = plan.removals.iter().map(|removal| &removal.path).chain(&plan.folders_to_remove);
-    for path in rewritten.chain(removed) {
-        ensure!(!shares_host, "the ranks that run there may be using their own {path}; choose another host");
-        ensure_on_own_disk(path)?;
-    }
-    let new_names = plan.files.iter().flat_map(|file| &file.missing_names);
-    new_names.chain(plan.creations.iter().map(|(path, _)| path)).try_for_each(ensure_on_own_disk)
-}
-
-fn ensure_on_own_disk(path: &RealPath) -> Result<()> {
-    let nearest = path.ancestors().find_map(|above: &Path| FileIdentity::of_folder(above).ok());
-    ensure!(
-        nearest.is_some_and(|identity| identity.disk.is_some()),
-        "it does not see {path} as the old host does. Something outside the job may be changing that; try again"
-    );
     Ok(())
 }
 

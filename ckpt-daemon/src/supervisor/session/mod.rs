@@ -1,5 +1,6 @@
 //! A session: the job's life on one set of proxies, from their start until they are gone.
 
+mod active_move;
 mod disk_drain;
 mod dismissal;
 mod job_roots;

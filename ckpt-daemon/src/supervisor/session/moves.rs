@@ -1,6 +1,6 @@
 //! Runs `ckpt move`: when one begins, the proxies that it starts and ends, and what the user is told.
 
-use super::{Session, SessionPhase, rounds::ActiveRound, startup::set_up_step};
+use super::{Session, SessionPhase, active_move::ActiveMove, rounds::ActiveRound, startup::set_up_step};
 use crate::{
     job::Host,
     protocol::{
@@ -9,9 +9,9 @@ use crate::{
         step::{Arrive, Prepare, SetUp, Step},
     },
     supervisor::{
-        action::{CommandId, ProxyAction, ProxyLaunch},
+        action::{ProxyAction, ProxyLaunch},
         context::Context,
-        notice::{FailureReason, MoveFailure, MoveSummary, Notice, Reply},
+        notice::{FailureReason, MoveSummary, Notice, Reply},
         problem::Problem,
         requests::CheckpointRequest,
         round::{
@@ -22,24 +22,6 @@ use crate::{
 };
 use ckpt_abi::message::NodeId;
 use std::collections::BTreeSet;
-
-/// The move under way.
-#[derive(Clone, Debug)]
-pub struct ActiveMove {
-    command: CommandId,
-    order: MoveOrder,
-    nodes: Vec<NodeId>,
-    /// The new proxies have taken the place of the old.
-    has_switched: bool,
-}
-
-impl ActiveMove {
-    pub fn report_failure(&self, reason: FailureReason, context: &mut Context) {
-        let failure = MoveFailure { order: self.order.clone(), reason, has_switched: self.has_switched };
-        context.notify(Notice::MoveFailed(failure.clone()));
-        context.reply(self.command, Reply::MoveFailed(failure));
-    }
-}
 
 impl Session {
     /// A move waits for the round under way, and for a checkpoint that is due. Later ones wait for the move.

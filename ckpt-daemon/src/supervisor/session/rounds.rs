@@ -1,6 +1,6 @@
 //! Runs a session's rounds: when one begins, and how the actions of its state machine are carried out.
 
-use super::{Session, SessionEnd, SessionPhase, moves::ActiveMove};
+use super::{Session, SessionEnd, SessionPhase, active_move::ActiveMove};
 use crate::{
     job::SavedOutput,
     protocol::{message::ToProxy, step::Prepare},

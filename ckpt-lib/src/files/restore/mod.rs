@@ -3,6 +3,7 @@
 //! No file changes until every node has kept all that it is about to displace, and a plan depends only on the store
 //! and on what is there. So a crash at any point loses nothing, and the restart can be run again.
 
+mod arrival;
 mod attributes;
 mod displaced;
 mod locked;
@@ -83,7 +84,7 @@ impl Rollback {
     ) -> Result<Self> {
         let record = FilesRecord { is_of_move: true, ..check_record(image, coordinator)? };
         let rollback = Self::plan_for(record, Some(image), config, accepted, coordinator)?;
-        moving::refuse_changes_to_files_in_use(&rollback.record, &rollback.plan, shares_host)?;
+        arrival::refuse_changes_to_files_in_use(&rollback.record, &rollback.plan, shares_host)?;
         Ok(Self { continued_run: Some(crate::record::read_for_move(image, moving::UNDO_RUN)?), ..rollback })
     }
 
