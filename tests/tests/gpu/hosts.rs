@@ -53,6 +53,25 @@ fn two_nodes_fit_on_one_host_only_if_its_gpus_hold_both() {
 }
 
 #[test]
+fn ranks_move_to_a_host_of_the_job_only_if_its_gpus_hold_those_that_stay_too() {
+    let cluster = GpuCluster::new(2);
+    let checksum = cluster.checksum(4);
+    let mut job = cluster.launch("-hosts node1:2,node2:2", "", 1);
+    cluster.set("node1", "devices", &format!("20 H100 {}\n21 H100 {GIB}", 12 << 20));
+    let refused = cluster.run("ckpt move node2 node1");
+    refused.assert_code(125).assert_stderr("need 16.0 MiB on GPU 0").assert_stderr("the job goes on");
+    cluster.set("node1", "devices", &format!("20 H100 {GIB}\n21 H100 {GIB}"));
+    cluster.take_calls("node1");
+    cluster.run("ckpt move node2 node1").assert_success();
+    assert_eq!(
+        restores(&cluster, "node1"),
+        ["restore 0 on 20", "restore 1 on 21", "restore 2 on 20", "restore 3 on 21"]
+    );
+    cluster.release();
+    job.wait().assert_checksum(&checksum);
+}
+
+#[test]
 fn a_host_whose_gpus_or_driver_differ_is_refused_before_anything_is_restored() {
     let cluster = GpuCluster::new(1);
     let checksum = cluster.checksum(2);
