@@ -97,9 +97,10 @@ fn a_failed_round_lost_chunks_and_a_restart_lose_no_write() {
     fs::set_permissions(&manifests, permissions).unwrap();
     assert!((AREA_BYTES / 2..2 * AREA_BYTES).contains(&checkpoint_and_compare(&cluster, &mut job)));
 
-    go_to(&cluster, &mut job, 3);
     cluster.run("ckpt prune --keep 1").assert_success();
     assert!(checkpoint_and_compare(&cluster, &mut job) > AREA_BYTES / 2);
+    go_to(&cluster, &mut job, 3);
+    checkpoint_and_compare(&cluster, &mut job);
 
     for file in fs::read_dir(cluster.path("checkpoints/data")).unwrap().map(|entry| entry.unwrap().path()) {
         if file.extension().is_some_and(|extension| extension == "pack") {

@@ -16,6 +16,7 @@ use crate::{
     },
 };
 use ckpt_abi::message::Exit;
+use ckpt_abi::message::NodeId;
 use nix::sys::signal::Signal;
 use std::{
     collections::{BTreeSet, HashMap},
@@ -58,6 +59,8 @@ pub struct Checker<'a> {
     request_is_open: bool,
     /// A SIGTERM has demanded a stop, when this many checkpoints had failed.
     failures_at_sigterm: Option<u32>,
+    /// The latest session's proxies that have been told to end one by one.
+    dismissed: BTreeSet<NodeId>,
     failures: u32,
     /// There must be no further session, for this reason.
     must_not_start: Option<&'static str>,
@@ -88,6 +91,7 @@ impl<'a> Checker<'a> {
             commands: HashMap::new(),
             request_is_open: false,
             failures_at_sigterm: None,
+            dismissed: BTreeSet::new(),
             failures: 0,
             must_not_start: None,
             was_declared_stopped: false,
@@ -114,9 +118,9 @@ impl<'a> Checker<'a> {
                 self.request_is_open = self.scenario.takes_checkpoints()
             }
             Event::Signal(Signal::SIGTERM) if self.scenario.stops_on_sigterm() => self.expect_stop(),
-            // The word of a proxy that may have been given up need not count.
-            Event::Session(_, SessionEvent::Proxy(ProxyEvent::Message(_, ToLauncher::Terminated)))
-                if self.scenario.stops_on_sigterm() && !timeline.work_is_at_risk =>
+            // The word of a proxy that may have been given up need not count, nor that of one which a move has replaced.
+            Event::Session(_, SessionEvent::Proxy(ProxyEvent::Message(proxy, ToLauncher::Terminated)))
+                if self.scenario.stops_on_sigterm() && !timeline.work_is_at_risk && !self.dismissed.contains(proxy) =>
             {
                 self.expect_stop();
             }
@@ -166,6 +170,11 @@ impl<'a> Checker<'a> {
     }
 
     pub fn on_action(&mut self, action: &Action, timeline: &Timeline, cluster: &Cluster, store: &Store) {
+        match action {
+            Action::Proxy(ProxyAction::Start(_)) => self.dismissed.clear(),
+            Action::Proxy(ProxyAction::Dismiss(proxy)) => drop(self.dismissed.insert(*proxy)),
+            _ => {}
+        }
         match action {
             Action::Proxy(ProxyAction::Start(_)) => {
                 assert_eq!(self.must_not_start, None, "the job is started after it was to end");
