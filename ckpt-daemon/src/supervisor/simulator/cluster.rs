@@ -106,7 +106,11 @@ impl Cluster {
                 self.starters.clear();
                 return Some(self.start(*launch, false, timeline));
             }
-            ProxyAction::StartMore(launch) => return Some(self.start(*launch, true, timeline)),
+            ProxyAction::StartMore(launch) => {
+                // Starting a process may hold the launcher up, and that time does not count against a node.
+                self.expect_no_loss();
+                return Some(self.start(*launch, true, timeline));
+            }
             ProxyAction::Send(nodes, message) => {
                 for node in nodes {
                     self.note_message(node, &message)?;
