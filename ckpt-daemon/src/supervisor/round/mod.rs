@@ -299,6 +299,10 @@ impl Round {
             self.end(RoundOutcome::Failed(self.problems.clone()));
             return true;
         } else {
+            // The user is now told of a failure, so a move that a rank has held off must not try again.
+            if self.moving.is_some() && self.problems.is_empty() {
+                self.problems.clone_from(&late);
+            }
             let are_hung = self.has_paused_the_job() && self.stalls >= STALLS_BEFORE_HUNG;
             self.actions.push(Action::Stuck { late, are_hung });
         }
