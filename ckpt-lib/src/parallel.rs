@@ -1,12 +1,17 @@
 //! Running work on short-lived threads.
 
 use anyhow::Result;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// The most threads that [`for_each`] starts.
 /// Threads take pids, and before a restore only those below the job's are free.
 pub(crate) const MAX_THREADS: usize = 128;
+
+/// Locks what threads share. A thread's panic is passed on where it is joined, and not here.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Runs `work` on a new thread, and waits for it.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {

@@ -51,7 +51,7 @@ impl StoredPieces {
     fn put(&self, piece: &PageRun, bytes: &[u8], image: &ImageWriter, progress: &dyn Progress) -> Result<()> {
         let hashed = HashedChunk::new(bytes);
         image.put_chunk(&piece.stream(), piece.range.start, hashed)?;
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push((piece.clone(), hashed.name()));
+        parallel::lock(&self.0).push((piece.clone(), hashed.name()));
         progress.advance(bytes.len() as u64);
         Ok(())
     }

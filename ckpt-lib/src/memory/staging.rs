@@ -3,13 +3,14 @@
 //! Each block is freed as soon as it has been filled in, so the host needs little more memory than the job does.
 
 use super::available::{available_bytes, working_bytes};
+use crate::parallel::lock;
 use crate::sys::mmap::{BLOCK_BYTES, Block};
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use ckpt_storage::CHUNK_BYTES;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 const BLOCK: u64 = BLOCK_BYTES as u64;
 const BLOCKS_PER_MAPPING: usize = 32;
@@ -84,8 +85,4 @@ impl Staging {
     pub fn take(&self, id: BlockId) -> Option<StagedBlock> {
         lock(&self.blocks).remove(&id)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

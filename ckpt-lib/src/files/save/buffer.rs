@@ -1,5 +1,6 @@
 //! Holding chunks in memory during the pause, so that they can be stored after it.
 
+use crate::parallel;
 use crate::{coordinator::Progress, files::contents::for_each_chunk, resource::MemoryBudget};
 use anyhow::Result;
 use ckpt_storage::{HashedChunk, ImageWriter};
@@ -47,7 +48,7 @@ impl ChunkBuffer {
         for_each_chunk(&Vec::from_iter(&chunks), |&chunk| {
             progress.ensure_not_called_off()?;
             let bytes = HashedChunk::new(&chunk.bytes);
-            hashed.lock().unwrap_or_else(PoisonError::into_inner).push((chunk, bytes));
+            parallel::lock(&hashed).push((chunk, bytes));
             progress.advance(0);
             Ok(())
         })?;

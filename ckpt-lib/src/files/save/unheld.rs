@@ -4,6 +4,7 @@
 //! at once, as one node should win them all: every pack that an image refers to must be opened.
 
 use super::buffer::store_chunk;
+use crate::parallel;
 use crate::{coordinator::Progress, files::contents};
 use anyhow::Result;
 use ckpt_storage::{ChunkName, ImageWriter};
@@ -37,7 +38,7 @@ impl<'a> UnheldChunks<'a> {
     pub fn add(&self, stream: &'a str, file: &'a File, offset: u64, bytes: &[u8]) -> Result<()> {
         self.progress.ensure_not_called_off()?;
         let chunk = Chunk { stream, file, offset, length: bytes.len(), name: ChunkName::of(bytes) };
-        self.chunks.lock().unwrap_or_else(PoisonError::into_inner).push(chunk);
+        parallel::lock(&self.chunks).push(chunk);
         self.progress.advance(0);
         Ok(())
     }

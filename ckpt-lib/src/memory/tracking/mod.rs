@@ -75,7 +75,7 @@ impl WriteTracker {
                 }
                 None => untracked_pieces(pid)?,
             };
-            listed.lock().unwrap_or_else(PoisonError::into_inner).insert(pid, pieces);
+            parallel::lock(&listed).insert(pid, pieces);
             Ok(())
         })?;
         Ok(listed.into_inner().unwrap_or_else(PoisonError::into_inner).into_values().flatten().collect())

@@ -3,7 +3,7 @@
 use super::{Reply, Request};
 use crate::coordinator::Progress;
 use crate::memory::pages::PageRun;
-use crate::parallel;
+use crate::parallel::{self, lock};
 use crate::secure::SecureStream;
 use anyhow::{Context, Result, anyhow};
 use ckpt_abi::frame;
@@ -11,7 +11,7 @@ use ckpt_storage::{CHUNK_BYTES, ChunkName};
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::net::TcpStream;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 /// This many pieces are sent before the new host's answer is awaited.
 const PIECES_PER_REPLY: usize = 16;
@@ -109,10 +109,6 @@ fn write_piece(connection: &mut Connection, piece: &PageRun, bytes: &[u8]) -> io
 fn confirm(connection: &mut Connection) -> io::Result<Reply> {
     frame::write(connection, &Request::Confirm)?;
     frame::read(connection)?.ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[test]
