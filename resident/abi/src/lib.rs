@@ -9,6 +9,7 @@ pub mod call;
 pub mod changes;
 pub mod corrections;
 pub mod fabric;
+pub mod flow;
 pub mod frame;
 pub mod message;
 pub mod paths;

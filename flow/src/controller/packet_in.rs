@@ -1,0 +1,128 @@
+//! What the controller does with a packet that a switch has passed on.
+
+use super::{
+    Controller,
+    hosts::Host,
+    routes::Flow,
+    tables::{ROUTES, SOURCES},
+};
+use crate::{
+    modules::Request,
+    openflow::ToSwitch,
+    packet::{CONTROLLER_MAC, Marking, Packet, Prober, address_query, is_multicast},
+    topology::Endpoint,
+};
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+/// The same frame is flooded only once in this time. That ends a loop through a switch that is not ours.
+const FLOOD_MEMORY: Duration = Duration::from_millis(200);
+/// With this many frames flooded since the last tick, further ones are dropped.
+const MAX_FLOODS: usize = 4096;
+
+/// When each frame was last flooded.
+#[derive(Default)]
+pub struct RecentFloods(HashMap<Vec<u8>, Instant>);
+
+impl RecentFloods {
+    fn contains(&self, frame: &[u8], now: Instant) -> bool {
+        self.0.get(frame).is_some_and(|&then| now - then < FLOOD_MEMORY)
+    }
+
+    /// Returns whether the frame may be flooded now.
+    fn admit(&mut self, frame: &[u8], now: Instant) -> bool {
+        let is_admitted = self.0.len() < MAX_FLOODS && !self.contains(frame, now);
+        if is_admitted {
+            self.0.insert(frame.to_vec(), now);
+        }
+        is_admitted
+    }
+
+    pub fn forget_old(&mut self, now: Instant) {
+        self.0.retain(|_, then| now - *then < FLOOD_MEMORY);
+    }
+}
+
+impl Controller {
+    pub(super) fn handle_packet(&mut self, table: u8, ingress: Endpoint, frame: Vec<u8>, now: Instant) {
+        let Some(packet) = Packet::parse(&frame) else { return };
+        if [Prober::OUTBOUND, Prober::RETURNING].contains(&packet.destination) {
+            if let Some(origin) = self.prober.origin(&frame) {
+                self.is_topology_stale |= self.discovery.note_probe(origin, ingress, now);
+            }
+            return;
+        }
+        match table {
+            SOURCES => self.learn_and_flood(&packet, ingress, &frame, now),
+            ROUTES => {
+                self.route(&packet, ingress);
+            }
+            _ => self.deliver(&packet, ingress, frame, now),
+        }
+    }
+
+    /// The switch has sent the packet on itself, unless it is for many hosts.
+    fn learn_and_flood(&mut self, packet: &Packet, ingress: Endpoint, frame: &[u8], now: Instant) {
+        let is_from_a_host = self.discovery.is_edge(ingress, now) && !self.floods.contains(frame, now);
+        if !is_from_a_host || is_multicast(packet.source) || packet.source == CONTROLLER_MAC {
+            return;
+        }
+        self.are_tables_stale |= self.hosts.learn(Host { mac: packet.source, port: ingress }, packet.claimed_ip, now);
+        if is_multicast(packet.destination) {
+            self.flood(frame, Some(ingress), now);
+        }
+    }
+
+    /// Asks the primitive's module for a path. The switch has sent this packet on by ECMP, so nothing waits for it.
+    fn route(&mut self, packet: &Packet, ingress: Endpoint) -> Option<()> {
+        let marking = Marking::of(packet)?;
+        let ip = packet.ip?;
+        let last_switch = self.destination_of(packet)?.port.switch;
+        let flow =
+            Flow { marking, source: ip.source, destination: ip.destination, first_switch: ingress.switch, last_switch };
+        if !self.routes.would_take(&flow) || !self.connections.is_controlled(ingress.switch) {
+            return None;
+        }
+        let paths = self.topology.paths(ingress.switch, last_switch);
+        let request = Request { flow: Some(marking), paths: &paths, topology: &self.topology, load: &self.load };
+        let path = self.modules.get(&marking.primitive())?.choose(&request)?.clone();
+        let switches: Vec<_> = path.iter().filter_map(|hop| self.topology.names.get(&hop.switch)).collect();
+        tracing::debug!("{marking:?} from {} to {} goes by {switches:?}", ip.source, ip.destination);
+        self.are_tables_stale |= self.routes.add(flow, path, &self.topology, &mut self.load, &mut self.connections);
+        Some(())
+    }
+
+    /// The switch does not know where the packet is to go.
+    fn deliver(&mut self, packet: &Packet, ingress: Endpoint, mut frame: Vec<u8>, now: Instant) {
+        // The one is an answer to a query of ours, and the other has been flooded where it came in.
+        if packet.destination == CONTROLLER_MAC || is_multicast(packet.destination) {
+            return;
+        }
+        match (self.destination_of(packet), packet.tagged_destination()) {
+            (Some(host), _) if host.port == ingress => {}
+            (Some(host), _) => {
+                frame[..host.mac.len()].copy_from_slice(&host.mac);
+                self.connections.send(host.port.switch, ToSwitch::PacketOut { port: host.port.port, frame });
+            }
+            // No host would take a tagged packet. TCP sends it again, and by then the host has answered.
+            (None, Some(ip)) => self.flood(&address_query(ip), None, now),
+            (None, None) => self.flood(&frame, Some(ingress), now),
+        }
+    }
+
+    fn destination_of(&self, packet: &Packet) -> Option<Host> {
+        let by_ip = packet.tagged_destination().and_then(|ip| self.hosts.with_ip(ip));
+        by_ip.or_else(|| self.hosts.with_mac(packet.destination))
+    }
+
+    fn flood(&mut self, frame: &[u8], except: Option<Endpoint>, now: Instant) {
+        if !self.floods.admit(frame, now) {
+            return;
+        }
+        for Endpoint { switch, port } in self.discovery.edge_ports(now).filter(|&port| Some(port) != except) {
+            self.connections.send(switch, ToSwitch::PacketOut { port, frame: frame.to_vec() });
+        }
+    }
+}
