@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, process::Command};
 
 /// Each package under `resident/` that `embedded.rs` includes, and the file that it makes.
-const RESIDENT_PACKAGES: [(&str, &str); 5] = [
+const RESIDENT_PACKAGES: [(&str, &str); 6] = [
     ("ckpt-fabric", "libckpt_fabric.so"),
+    ("ckpt-flow-tags", "libckpt_flow_tags.so"),
     ("ckpt-criu-shim", "libckpt_criu_shim.so"),
     ("ckpt-job-root", "ckpt-job-root"),
     ("ckpt-preload", "libckpt_preload.so"),

@@ -1,6 +1,6 @@
 //! The job root and the preloaded libraries, carried inside `ckpt`.
 
-use ckpt_abi::{fabric, paths};
+use ckpt_abi::{fabric, flow, paths};
 use std::{
     fs::{File, Permissions},
     io::{self, Write},
@@ -27,6 +27,12 @@ pub fn install(scratch: &Path) -> io::Result<()> {
 pub(crate) fn install_fabric() -> io::Result<()> {
     let bytes = include_bytes!(concat!(env!("OUT_DIR"), "/libckpt_fabric.so"));
     install_file(&Path::new(paths::SCRATCH).join(fabric::LIBRARY), bytes)
+}
+
+/// Writes the library that tags a rank's traffic into `scratch`, with the job's key. Only jobs that use it have it.
+pub fn install_flow_tags(scratch: &Path, key: &flow::JobKey) -> io::Result<()> {
+    install_file(&scratch.join(flow::KEY_FILE), key)?;
+    install_file(&scratch.join(flow::LIBRARY), include_bytes!(concat!(env!("OUT_DIR"), "/libckpt_flow_tags.so")))
 }
 
 fn install_file(path: &Path, bytes: &[u8]) -> io::Result<()> {

@@ -45,6 +45,7 @@ mod sys;
 pub mod tcp;
 pub mod this_process;
 mod threads;
+pub mod traffic_class;
 mod watch;
 
 pub use compat::*;

@@ -38,6 +38,12 @@ impl Secret {
         self.0
     }
 
+    /// Makes a key for another `purpose`, from which this one cannot be worked out.
+    pub fn derive<const N: usize>(&self, purpose: &str) -> [u8; N] {
+        let digest = self.mac(b"derived", purpose.as_bytes(), b"").finalize().into_bytes();
+        std::array::from_fn(|index| digest[index])
+    }
+
     /// Runs release 0.1.0's handshake as the end that connected. Set the stream's timeouts first.
     pub fn greet(&self, stream: &mut (impl Read + Write)) -> io::Result<()> {
         let listener_challenge: Token = read_array(stream)?;

@@ -123,6 +123,12 @@ pub enum Action {
         ckpt doctor -f hosts -n 4 ./app small.in\n\n\
         The exit status is 0 if every check passes, and 1 if one fails.")]
     Doctor(Box<WithJson<DoctorOptions>>),
+    /// Route the packets of jobs with --flow-tags by the MPI call that they serve
+    #[command(subcommand)]
+    #[command(
+        after_help = "Examples:\n  sudo ckpt flow tagger install eth0\n  ckpt flow controller --config flow.toml"
+    )]
+    Flow(commands::flow::Command),
     /// Unpack a CRIU that works into a private folder, from Debian's packages, without root
     SetupCriu {
         /// Where to put it; by default ${XDG_DATA_HOME:-~/.local/share}/ckpt/criu, where ckpt looks first

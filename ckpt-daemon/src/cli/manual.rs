@@ -28,16 +28,22 @@ pub fn completions(shell: clap_complete::Shell) -> Vec<u8> {
 /// Writes `ckpt.1`, a page for each command, and `restart.1`.
 pub fn write_pages(folder: &Path) -> Result<()> {
     let top = grammar::command();
-    let commands = top.get_subcommands().filter(|command| has_page(command));
-    let mut pages: Vec<_> = commands.map(|command| (format!("ckpt-{}", command.get_name()), command)).collect();
+    let mut pages = pages_from("ckpt".into(), &top);
     pages.extend(top.find_subcommand("restart").map(|command| ("restart".to_owned(), command)));
-    pages.push(("ckpt".to_owned(), &top));
     for (name, command) in pages {
         let path = folder.join(format!("{name}.1"));
         let written = fs::create_dir_all(folder).and_then(|()| fs::write(&path, page(command)?));
         written.with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(())
+}
+
+/// Lists `command` and all commands below it, each with the name of its page.
+fn pages_from(name: String, command: &Command) -> Vec<(String, &Command)> {
+    let below = command.get_subcommands().filter(|command| has_page(command));
+    let mut pages: Vec<_> = below.flat_map(|below| pages_from(format!("{name}-{}", below.get_name()), below)).collect();
+    pages.push((name, command));
+    pages
 }
 
 fn page(command: &Command) -> std::io::Result<Vec<u8>> {

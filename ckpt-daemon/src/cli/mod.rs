@@ -108,6 +108,7 @@ fn run_command(Parsed { cli, given, programs, as_mpiexec, srun }: Parsed, variab
         Action::Probe { rdma: true, .. } => commands::doctor::rdma_probe::run(),
         Action::Probe { gpu: false, .. } => commands::doctor::probe::run(),
         Action::Probe { gpu: true, .. } => commands::doctor::probe::run_on_gpu(),
+        Action::Flow(command) => commands::flow::run(command),
         Action::SetupCriu { folder } => commands::setup_criu::run(folder.as_deref()),
         Action::Completions { shell } => print_bytes(&manual::completions(*shell)).map(|()| 0),
         Action::Manpages { folder } => manual::write_pages(folder).map(|()| 0),

@@ -36,7 +36,7 @@ pub fn names_for(long: &str) -> Vec<String> {
         "bind-to" => &["HYDRA_BINDING"],
         "port-range" => &["MPIEXEC_PORT_RANGE", "MPICH_PORT_RANGE", "MPIR_CVAR_CH3_PORT_RANGE"],
         "timeout" => &["MPIEXEC_TIMEOUT"],
-        "criu" | "resume" | "requeue" | "max-restarts" | "spare-hosts" | "mpi" => return ours(long),
+        "criu" | "resume" | "requeue" | "max-restarts" | "spare-hosts" | "mpi" | "flow-tags" => return ours(long),
         _ => return long.strip_prefix("ckpoint-").map(ours).unwrap_or_default(),
     };
     names.iter().map(|&name| name.to_owned()).collect()

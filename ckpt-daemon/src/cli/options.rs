@@ -201,6 +201,9 @@ pub struct JobOptions {
     /// Keep the job's libraries to this level of processor, so that it can be restarted on older hosts
     #[arg(long, value_name = "LEVEL", value_parser = values::baseline())]
     pub ckpoint_cpu: Option<Baseline>,
+    /// Mark TCP packets between hosts with the MPI call that they serve, so that switches can route by it
+    #[arg(long, switch = true)]
+    pub flow_tags: Option<bool>,
     /// Bind ranks to none, rr, user:0+1,2+3, or to a hwthread, core, l3cache, numa or socket, as in core:2
     #[arg(long, value_name = "WHAT", alias = "binding", value_parser = values::binding)]
     pub bind_to: Option<Binding>,
@@ -313,6 +316,9 @@ pub struct ScriptOptions {
     /// Keep the job's libraries to this level of processor, so that it can be restarted on older hosts
     #[arg(long, value_name = "LEVEL", value_parser = values::baseline())]
     pub ckpoint_cpu: Option<Baseline>,
+    /// Mark TCP packets between hosts with the MPI call that they serve, so that switches can route by it
+    #[arg(long, switch = true)]
+    pub flow_tags: Option<bool>,
     #[command(flatten)]
     pub launch: LaunchOptions,
 }

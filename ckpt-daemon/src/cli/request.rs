@@ -13,8 +13,8 @@ use crate::mpi::PROVIDER_VARIABLE;
 use crate::{
     hosts::{self, MAX_RANKS},
     job::{
-        Expected, Host, Job, NamedVariables, OutputOptions, Request, Start, binding, cpu_baseline, settings::Settings,
-        variables::Variables,
+        Expected, Host, Job, NamedVariables, OutputOptions, Request, Start, binding, cpu_baseline, flow_tags,
+        settings::Settings, variables::Variables,
     },
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -220,6 +220,9 @@ fn world(
     }
     if let Some(baseline) = job.ckpoint_cpu {
         programs.iter_mut().for_each(|program| cpu_baseline::apply(baseline, program));
+    }
+    if job.flow_tags == Some(true) {
+        programs.iter_mut().for_each(flow_tags::apply);
     }
     let ranks = programs.iter().fold(0u32, |sum, program| sum.saturating_add(program.ranks));
     ensure!(ranks <= MAX_RANKS, "the job has more than the limit of {MAX_RANKS} ranks");

@@ -3,7 +3,7 @@
 use super::{grammar::Global, host_selection, options::ScriptOptions, request};
 use crate::{
     hosts,
-    job::{Job, Request, SCRIPT_DIGEST, Start, cpu_baseline, variables::Variables},
+    job::{Job, Request, SCRIPT_DIGEST, Start, cpu_baseline, flow_tags, variables::Variables},
 };
 use anyhow::{Context, Result, ensure};
 use ckpt_abi::{
@@ -40,6 +40,9 @@ pub fn request(global: &Global, options: &ScriptOptions, variables: &Variables) 
     let mut program = Program { argv, env, wdir: request::absolute(".".as_ref())?, ranks: 1 };
     if let Some(baseline) = options.ckpoint_cpu {
         cpu_baseline::apply(baseline, &mut program);
+    }
+    if options.flow_tags == Some(true) {
+        flow_tags::apply(&mut program);
     }
 
     let mut nodes: Vec<_> =

@@ -2,6 +2,7 @@
 
 pub mod checkpoint;
 pub mod doctor;
+pub mod flow;
 pub mod list;
 pub mod move_ranks;
 pub mod prune;

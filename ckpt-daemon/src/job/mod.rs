@@ -2,6 +2,7 @@
 
 pub mod binding;
 pub mod cpu_baseline;
+pub mod flow_tags;
 pub mod programs;
 pub mod record;
 pub mod settings;

@@ -13,6 +13,7 @@ mod connect;
 mod dispatch;
 mod error;
 mod fabric;
+mod flow_tags;
 mod folders;
 mod fork;
 mod link;

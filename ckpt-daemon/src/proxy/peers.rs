@@ -4,6 +4,7 @@ use ckpt_lib::{
     secret::Secret,
     secure::{self, SecureStream},
     tcp::Contact,
+    traffic_class,
 };
 use std::{
     io,
@@ -43,6 +44,7 @@ impl PeerPort {
     fn connect_to(&self, address: &SocketAddr) -> io::Result<SecureStream<TcpStream>> {
         let stream = TcpStream::connect_timeout(address, CONNECT_TIMEOUT.min(self.timeout))?;
         stream.set_nodelay(true)?;
+        traffic_class::apply(&stream);
         stream.set_read_timeout(Some(self.timeout))?;
         stream.set_write_timeout(Some(self.timeout))?;
         secure::call(stream, &self.secret)

@@ -38,6 +38,7 @@ impl Proxy {
         coordinator: &StepCoordinator,
     ) -> Result<Contact, StepError> {
         let scratch = scratch?;
+        self.set_up_flow_tags();
         let SetUp { world, settings, prefix, image, .. } = &*self.set_up;
         let shown = prefix.as_ref().map(|(location, _)| super::folders::show(&ticket.folders, location, &self.uplink));
         let location = shown.transpose()?;
@@ -94,6 +95,9 @@ impl Proxy {
     /// Follows the meeting of the nodes.
     pub(super) fn make_resources(&mut self, plan: NetworkPlan) -> Result<(), StepError> {
         self.uses_stand_in = plan.uses_stand_in();
+        if self.uses_stand_in {
+            self.warn_of_flow_tags_over_rdma();
+        }
         let store = self.prefix.clone().ok_or(StepError::OutOfTurn)?;
         let (criu, network, saved) = match take(&mut self.state) {
             ProxyState::Listening { criu, network, saved } => (criu, *network, saved),
@@ -126,6 +130,7 @@ impl Proxy {
             ProxyState::Unsandboxed { scratch } => {
                 job_root_ends.start(&scratch, None)?;
                 self.install_site(&scratch, &step.slots)?;
+                self.install_flow_tags(&scratch)?;
                 let first = self.launch_message(cpus, scratch, false);
                 ProxyState::RunningUnsandboxed { _link: self.open_link(pipes, first) }
             }
@@ -136,6 +141,7 @@ impl Proxy {
                 let job_root_ends = job_root_ends.with_loader_settings_of(&self.set_up.world.programs[0]);
                 let node = node.launch(job_root_ends, &context)?;
                 self.install_site(paths::SCRATCH.as_ref(), &step.slots)?;
+                self.install_flow_tags(paths::SCRATCH.as_ref())?;
                 let first = self.launch_message(cpus, paths::SCRATCH.into(), true);
                 ProxyState::running(Box::new(node), self.open_link(pipes, first))
             }

@@ -118,6 +118,7 @@ impl Handshake {
     fn start(mut stream: TcpStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
+        crate::traffic_class::apply(&stream);
         let challenge = Challenge::generate()?;
         // The few bytes of a handshake always fit the send buffer of a new connection.
         stream.write_all(challenge.as_bytes())?;

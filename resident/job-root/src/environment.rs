@@ -1,7 +1,7 @@
 //! The environment variables that a rank starts with.
 
 use ckpt_abi::{
-    call, fabric,
+    call, fabric, flow,
     message::{Launch, Mpi, Program, Rank},
     paths, step,
 };
@@ -129,8 +129,15 @@ impl Environment {
     /// Puts our libraries ahead of the user's in `LD_PRELOAD`, and drops those of an outer `ckpt`.
     fn set_ld_preload(&mut self, launch: &Launch) {
         let has_fabric = launch.sandboxed && self.get(fabric::VARIABLE).is_some_and(|value| value == fabric::YES);
-        // The stand-in comes before the hooks, which take UCX's objects for real ones.
-        let libraries = [(paths::PRELOAD, launch.sandboxed), (fabric::LIBRARY, has_fabric), (paths::MPI_HOOKS, true)];
+        let has_flow_tags = job_scratch(launch).join(flow::LIBRARY).exists();
+        let libraries = [
+            // This comes first, as it goes by who has called it.
+            (flow::LIBRARY, has_flow_tags),
+            (paths::PRELOAD, launch.sandboxed),
+            // The stand-in comes before the hooks, which take UCX's objects for real ones.
+            (fabric::LIBRARY, has_fabric),
+            (paths::MPI_HOOKS, true),
+        ];
         let folder = library_folder(launch);
         let wanted = libraries.iter().filter(|(_, is_wanted)| *is_wanted);
         let ours: Vec<PathBuf> = wanted.map(|(name, _)| folder.join(name)).collect();
@@ -178,7 +185,7 @@ fn is_from_another_launcher(name: &OsStr) -> bool {
         "PMIX_NAMESPACE",
         "PMIX_RANK",
     ];
-    const NAMES: [&str; 10] = [
+    const NAMES: [&str; 11] = [
         "I_MPI_PMI_LIBRARY",
         "PMIX_ID",
         "PMIX_HOSTNAME",
@@ -187,6 +194,7 @@ fn is_from_another_launcher(name: &OsStr) -> bool {
         "PMIX_VERSION",
         call::SIGTERM_GUARD_VARIABLE,
         call::RANK_VARIABLE,
+        flow::VARIABLE,
         step::SCRIPT_VARIABLE,
         step::PREPUT_VARIABLE,
     ];

@@ -221,6 +221,7 @@ impl Mesh {
 
     fn connect_to_address(&self, address: SocketAddr) -> io::Result<SecureStream<Socket>> {
         let socket = tcp_socket_for(address.ip())?;
+        crate::traffic_class::apply(&socket);
         socket.connect_timeout(&address.into(), CONNECT_TIMEOUT)?;
         socket.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE))?;
