@@ -14,7 +14,7 @@ install_packages \
     mpich libmpich-dev openmpi-bin libopenmpi-dev libpmix-dev \
     lammps hpcc netpipe-mpich2 python3-mpi4py python3-numpy \
     libaio-dev liburing-dev numactl \
-    iproute2 nftables procps util-linux openssh-client openssh-server rsync \
+    iproute2 nftables ethtool openvswitch-switch procps util-linux openssh-client openssh-server rsync \
     munge slurmctld slurmd slurm-client debootstrap \
     rpm lmod
 

@@ -20,6 +20,7 @@
 
 pub mod applications;
 mod cluster;
+pub mod flow;
 mod job;
 mod launch;
 mod launcher_costs;

@@ -91,6 +91,13 @@ impl Host {
         wait_until("the host's link", || fs::read_to_string(&state).is_ok_and(|state| state == "up\n"));
     }
 
+    /// Moves the far end of the host's link from the cluster's switch into `other`, where it is called `name`.
+    pub(crate) fn move_cable(&self, other: &Host, name: &str) {
+        let port = format!("port{}", self.0.number);
+        output_of(self.setup().on_switch("ip").args(["link", "set", &port, "netns", &other.0.init.to_string()]));
+        other.root_shell(&format!("ip link set {port} name {name} up"));
+    }
+
     fn start_login_service(&self) {
         let setup = self.setup();
         let ready = if setup.options.without_sshd {

@@ -1,0 +1,93 @@
+//! Tags and routes across checkpoints, restarts and moves.
+
+use crate::{MPI_ON_SPINE1, bytes_in_dscp, bytes_tagged, go_to, start, wait_for_traffic_on};
+use ckpt_abi::flow::{Primitive, Tag};
+use ckpt_tests::{
+    Cluster, Job, Mpi, Steps,
+    flow::{FatTree, Sniffer},
+    for_each_library,
+};
+
+for_each_library! {
+    tags_and_routes_follow_the_job: mpich5 = Mpich5, open_mpi4 = OpenMpi4;
+}
+
+/// Waits until a whole message has left `host` with the tag of a send from one rank to the other.
+#[track_caller]
+fn wait_for_sends(cluster: &Cluster, job: &mut Job, host: &str, source: u16) {
+    let tag = Tag { primitive: Primitive::Send, communicator: 0, source, destination: 1 - source };
+    let mut sniffer = Sniffer::on(&cluster.host(host));
+    let mut streams = Vec::new();
+    job.wait_for(&format!("{tag:?} from {host}"), |_| {
+        streams.extend(sniffer.take().into_iter().filter(|stream| stream.tag == Some(tag)));
+        (bytes_tagged(&streams, Primitive::Send) >= 256 << 10).then_some(())
+    });
+}
+
+fn tags_and_routes_follow_the_job(mpi: Mpi) {
+    let cluster = Cluster::new(4);
+    let (tree, _controller) = FatTree::with_taggers(&cluster, 4, MPI_ON_SPINE1);
+    let app = Steps::new(mpi);
+    let mut job = start(&cluster, "-hosts node1,node2", &app);
+    cluster.checkpoint_at(&mut job, 2);
+    wait_for_sends(&cluster, &mut job, "node1", 0);
+    wait_for_traffic_on(&tree, &mut job, 0);
+    cluster.crash(job);
+
+    // Each rank changes its leaf.
+    let mut job = cluster.start("ckpt restart -hosts node4,node3");
+    go_to(&cluster, &mut job, 3);
+    wait_for_sends(&cluster, &mut job, "node4", 0);
+    wait_for_sends(&cluster, &mut job, "node3", 1);
+    wait_for_traffic_on(&tree, &mut job, 0);
+
+    cluster.run("ckpt move node3 node1").assert_success();
+    wait_for_sends(&cluster, &mut job, "node1", 1);
+    wait_for_sends(&cluster, &mut job, "node4", 0);
+    wait_for_traffic_on(&tree, &mut job, 0);
+    cluster.release();
+    job.wait().assert_resumed_after(2).assert_checksum(&app.checksum(2));
+    cluster.assert_nothing_left();
+}
+
+#[test]
+fn a_job_goes_from_dscp_to_tags_and_back_as_its_hosts_have_taggers() {
+    let cluster = Cluster::new(4);
+    let (tree, _controller) = FatTree::with_taggers(&cluster, 4, MPI_ON_SPINE1);
+    for node in ["node1", "node2"] {
+        cluster.host(node).command("ckpt flow tagger remove eth0").as_root().run().assert_success();
+    }
+    let app = Steps::new(Mpi::OpenMpi4);
+    let mut job = start(&cluster, "-hosts node1,node2", &app);
+    cluster.checkpoint_at(&mut job, 2);
+    cluster.crash(job);
+
+    let mut job = cluster.start("ckpt restart -hosts node3,node4");
+    wait_for_sends(&cluster, &mut job, "node3", 0);
+    assert!(!job.stderr().contains("DSCP"));
+    cluster.run("ckpt move node3 node1").assert_success();
+    job.wait_for_stderr("node1: no tagger is installed");
+    let mut sniffer = Sniffer::on(&cluster.host("node1"));
+    job.wait_for("sends in DSCP", |_| (bytes_in_dscp(&sniffer.take(), Primitive::Send) > 0).then_some(()));
+    wait_for_traffic_on(&tree, &mut job, 0);
+    cluster.release();
+    job.wait().assert_checksum(&app.checksum(2));
+}
+
+#[test]
+fn partner_copies_and_a_moves_pages_keep_off_the_spine_that_mpi_uses() {
+    const MEMORY: u64 = 32 << 20;
+    let cluster = Cluster::new(3);
+    let (tree, _controller) = FatTree::with_taggers(&cluster, 3, MPI_ON_SPINE1);
+    let app = Steps::new(Mpi::OpenMpi4).with("--memory-mib 32 --message-kib 1");
+    let mut job =
+        start(&cluster, &format!("-hosts node1,node2 --ckpoint-local {}", cluster.local_disk().display()), &app);
+    let [mpis, copies] = tree.spine_bytes_during(|| assert_eq!(job.checkpoint(), 1));
+    assert!(copies > 2 * MEMORY && mpis < copies / 20, "{mpis} and {copies} bytes");
+    let [mpis, pages] = tree.spine_bytes_during(|| {
+        cluster.run("ckpt move node2 node3").assert_success();
+    });
+    assert!(pages > MEMORY && mpis < pages / 20, "{mpis} and {pages} bytes");
+    cluster.release();
+    job.wait().assert_checksum(&app.checksum(2));
+}
