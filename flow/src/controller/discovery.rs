@@ -108,12 +108,15 @@ impl Discovery {
         ports.peek().is_some() && ports.all(|(&endpoint, port)| port.far_end.is_some() || self.is_edge(endpoint, now))
     }
 
-    /// Lists the links whose two ports are up.
+    /// Lists the links whose two ports are up. One is doubtful unless it works both ways.
     pub fn links(&self, is_controlled: impl Fn(SwitchId) -> bool, now: Instant) -> Vec<Link> {
+        let is_sound = |from: Endpoint, to: Endpoint| {
+            let far_end = self.ports.get(&from).and_then(|port| port.far_end);
+            is_controlled(from.switch) && far_end.is_some_and(|(end, then)| end == to && now - then <= PROBE_TIMEOUT)
+        };
         let link = |(&from, port): (&Endpoint, &Port)| {
-            let (to, probed_at) = port.far_end.filter(|(to, _)| self.is_trunk(*to))?;
-            let is_sound = now - probed_at <= PROBE_TIMEOUT && is_controlled(from.switch) && is_controlled(to.switch);
-            Some(Link { from, to: to.switch, is_doubtful: !is_sound })
+            let (to, _) = port.far_end.filter(|(to, _)| self.is_trunk(*to))?;
+            Some(Link { from, to: to.switch, is_doubtful: !is_sound(from, to) || !is_sound(to, from) })
         };
         self.ports.iter().filter_map(link).collect()
     }

@@ -11,6 +11,10 @@ pub const LIBRARY: &str = "libckpt_flow_tags.so";
 /// The name, in the scratch folder, of the file that holds the job's [`JobKey`].
 pub const KEY_FILE: &str = "flow-key";
 
+/// The datagrams by which ranks introduce themselves start like this. They are repeated if lost, so no checkpoint
+/// saves them.
+pub const INTRODUCTION_MAGIC: [u8; 8] = *b"ckptflow";
+
 /// The bytes by which a job's ranks know each other's datagrams from a stranger's.
 pub type JobKey = [u8; 16];
 

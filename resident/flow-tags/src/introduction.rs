@@ -3,7 +3,7 @@
 //! Beside each of the MPI library's listeners there is a UDP socket with the same address. The end that has
 //! connected sends an introduction there, and gets one back. Nobody waits for either.
 
-use ckpt_abi::flow::JobKey;
+use ckpt_abi::flow::{INTRODUCTION_MAGIC, JobKey};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 /// A name for a connection that both ends can work out from its known addresses.
@@ -38,12 +38,13 @@ impl Introduction {
     pub fn to_bytes(self, key: &JobKey) -> Vec<u8> {
         let ConnectionName { connector, connector_port, listener_port } = self.connection;
         let numbers = [connector_port, listener_port, self.rank].map(u16::to_be_bytes);
-        [key, &connector.octets(), numbers.as_flattened(), &self.fd.to_be_bytes()].concat()
+        [&INTRODUCTION_MAGIC[..], key, &connector.octets(), numbers.as_flattened(), &self.fd.to_be_bytes()].concat()
     }
 
     /// Returns `None` for anything but an introduction from a rank of the same job.
     pub fn from_bytes(bytes: &[u8], key: &JobKey) -> Option<Self> {
-        let (connector, rest) = bytes.strip_prefix(key)?.split_first_chunk::<16>()?;
+        let (connector, rest) =
+            bytes.strip_prefix(&INTRODUCTION_MAGIC)?.strip_prefix(key)?.split_first_chunk::<16>()?;
         let (connector_port, rest) = rest.split_first_chunk()?;
         let (listener_port, rest) = rest.split_first_chunk()?;
         let (rank, fd) = rest.split_first_chunk()?;
@@ -66,7 +67,7 @@ mod tests {
 
         #[test]
         fn an_introduction_is_read_only_whole_and_with_its_key(
-            connector: SocketAddr, listener: SocketAddr, rank: u16, fd: i32, key: JobKey, cut in 0..42usize,
+            connector: SocketAddr, listener: SocketAddr, rank: u16, fd: i32, key: JobKey, cut in 0..50usize,
         ) {
             let introduction = Introduction { connection: ConnectionName::new(connector, listener), rank, fd };
             let bytes = introduction.to_bytes(&key);

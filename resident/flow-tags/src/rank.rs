@@ -57,6 +57,10 @@ impl Rank {
     pub fn add_listener(&mut self, fd: RawFd) {
         let Some(address) = sys::known_local_address(fd).filter(|address| !address.ip().is_loopback()) else { return };
         let Ok(inbox) = open_udp_socket(address) else { return };
+        // A library may have a listener of each family on one port.
+        if address.is_ipv6() {
+            let _ = sys::with_socket(fd, |listener| inbox.set_only_v6(listener.only_v6()?));
+        }
         if inbox.bind(&address.into()).is_ok() {
             self.inboxes.insert(fd, inbox.into());
         }

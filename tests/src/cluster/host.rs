@@ -74,7 +74,9 @@ impl Host {
         let Machine { name, subnet, number, init, setup, .. } = &*self.0;
         let v4 = self.ipv4();
         let v6 = self.ipv6();
-        let veth = format!("link add port{number} up master net{subnet} type veth peer name eth0 netns {init}");
+        // A random address could look like a flow tag.
+        let eth0 = format!("name eth0 address 02:77:00:00:01:{number:02x} netns {init}");
+        let veth = format!("link add port{number} up master net{subnet} type veth peer {eth0}");
         output_of(setup.on_switch("ip").args(veth.split(' ')));
         let mut settings = format!(
             "link set lo up\nlink set eth0 up\naddress add {v6}/64 dev eth0 nodad\nroute add ::/0 via fd77:{subnet:x}::1\n"

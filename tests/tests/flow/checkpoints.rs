@@ -82,7 +82,7 @@ fn partner_copies_and_a_moves_pages_keep_off_the_spine_that_mpi_uses() {
     let app = Steps::new(Mpi::OpenMpi4).with("--memory-mib 32 --message-kib 1");
     let mut job =
         start(&cluster, &format!("-hosts node1,node2 --ckpoint-local {}", cluster.local_disk().display()), &app);
-    let [mpis, copies] = tree.spine_bytes_during(|| assert_eq!(job.checkpoint(), 1));
+    let [mpis, copies] = tree.spine_bytes_during(|| assert_eq!(job.checkpoint(), 0));
     assert!(copies > 2 * MEMORY && mpis < copies / 20, "{mpis} and {copies} bytes");
     let [mpis, pages] = tree.spine_bytes_during(|| {
         cluster.run("ckpt move node2 node3").assert_success();

@@ -66,6 +66,8 @@ fn a_packet_with_an_unknown_tag_is_delivered() {
     for ip in [node2.ipv4().to_string(), node2.ipv6().to_string()] {
         node1.root_shell(&format!("ip neighbour replace {ip} lladdr ce:e1:23:45:67:89 dev eth0"));
     }
+    // A host's real address may look like a tag too.
+    node1.root_shell("ip link set eth0 address ce:30:00:00:00:01");
     for name in ["node2", "node2-v6"] {
         node1.run(&format!("ssh {name} hostname")).assert_success().assert_stdout("node2");
     }

@@ -113,5 +113,9 @@ fn queued_datagrams(socket: &Socket, table: &impl Table) -> Result<Vec<(SocketAd
         let real = canonical(sender.as_socket()?);
         Some((table.known_ends(Protocol::Udp, local, real).1, bytes.into()))
     };
-    Ok(peek_datagrams(socket)?.into_iter().filter_map(with_known_sender).collect())
+    let datagrams = peek_datagrams(socket)?.into_iter();
+    Ok(datagrams
+        .filter(|(_, bytes)| !bytes.starts_with(&ckpt_abi::flow::INTRODUCTION_MAGIC))
+        .filter_map(with_known_sender)
+        .collect())
 }
