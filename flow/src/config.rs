@@ -7,7 +7,7 @@ use serde::Deserialize;
 use std::collections::BTreeMap;
 
 /// Fewer entries would not hold a switch's rules for the controller itself, and for a few neighbours.
-const LEAST_MAX_FLOWS: usize = 64;
+pub(crate) const LEAST_MAX_FLOWS: usize = 64;
 /// The key under `[primitives]` that stands for all of MPI's primitives that are not named.
 const DEFAULT: &str = "default";
 

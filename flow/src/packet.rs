@@ -84,6 +84,12 @@ pub fn is_multicast(mac: Mac) -> bool {
     mac[0] & 1 == 1
 }
 
+/// Whether no bridge may pass the frame on, as with LACP and LLDP. Those of spanning trees pass, so that other
+/// switches can see a loop through ours.
+pub fn is_for_one_link(destination: Mac) -> bool {
+    matches!(destination, [0x01, 0x80, 0xc2, 0, 0, 0x01..=0x0f])
+}
+
 /// How a packet says which MPI call it serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Marking {

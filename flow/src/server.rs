@@ -30,6 +30,7 @@ pub fn serve(address: SocketAddr, config: Config) -> Result<Infallible> {
         let listener = TcpListener::bind(address).await;
         let listener = listener.with_context(|| format!("cannot listen on {address}; choose another with --listen"))?;
         tracing::info!("listening for OpenFlow 1.3 switches on {}", listener.local_addr()?);
+        tracing::info!("each bridge of Open vSwitch needs fail_mode=secure, or it floods in loops while this is away");
         let (events, inbox) = mpsc::channel(WAITING_EVENTS);
         let server = Server { controller: Controller::new(config), connections: BTreeMap::new(), events };
         Ok(server.run(listener, inbox).await)

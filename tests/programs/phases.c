@@ -2,7 +2,8 @@
  *
  *   phases alternate ROUNDS SECONDS   MPI_Bcast for that long, then MPI_Reduce, and so on. Prints
  *                                     "phase NAME START END" by the wall clock, and checks the data.
- *   phases latency TIMES              prints the median seconds of an 8-byte message from rank 0 to 1.
+ *   phases latency TIMES [changing]   prints the median seconds of an 8-byte message between two ranks.
+ *                                     With "changing", every other round trip is two broadcasts.
  *   phases exchange KIB TIMES [MIB]   MPI_Alltoallv in which ranks 2n and 2n+1 swap KIB. Prints "exchange
  *                                     START END" for each. It also ends once there is a file "stop". Each
  *                                     rank holds MIB of memory that cannot be compressed.
@@ -43,14 +44,16 @@ static int ascending(const void *left, const void *right) {
     return (difference > 0) - (difference < 0);
 }
 
-static void latency(int times) {
+static void latency(int times, int changes_call) {
     double *seconds = malloc(times * sizeof *seconds);
     uint64_t word = 0;
     for (int i = 0; i < times; i++) {
         double start = MPI_Wtime();
-        if (rank == 0) MPI_Send(&word, 1, MPI_UINT64_T, 1, 0, MPI_COMM_WORLD);
-        MPI_Recv(&word, 1, MPI_UINT64_T, 1 - rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        if (rank == 1) MPI_Send(&word, 1, MPI_UINT64_T, 0, 0, MPI_COMM_WORLD);
+        for (int sender = 0; sender < 2; sender++) {
+            if (changes_call && i % 2) MPI_Bcast(&word, 1, MPI_UINT64_T, sender, MPI_COMM_WORLD);
+            else if (rank == sender) MPI_Send(&word, 1, MPI_UINT64_T, 1 - rank, 0, MPI_COMM_WORLD);
+            else MPI_Recv(&word, 1, MPI_UINT64_T, sender, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        }
         seconds[i] = (MPI_Wtime() - start) / 2;
     }
     qsort(seconds, times, sizeof *seconds, ascending);
@@ -80,7 +83,7 @@ int main(int argc, char **argv) {
     join_job(MPI_THREAD_SINGLE);
     setlinebuf(stdout);
     if (argc == 4 && strcmp(argv[1], "alternate") == 0) alternate(atoi(argv[2]), atof(argv[3]));
-    else if (argc == 3 && strcmp(argv[1], "latency") == 0) latency(atoi(argv[2]));
+    else if (argc >= 3 && strcmp(argv[1], "latency") == 0) latency(atoi(argv[2]), argc > 3);
     else if (argc >= 4 && strcmp(argv[1], "exchange") == 0)
         exchange(atoi(argv[2]), atoi(argv[3]), argc > 4 ? atol(argv[4]) << 17 : 0);
     else MPI_Abort(MPI_COMM_WORLD, 2);

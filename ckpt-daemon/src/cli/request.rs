@@ -43,7 +43,7 @@ pub fn prefix(global: &Global, variables: &Variables) -> Result<Location> {
 pub fn restart(global: &Global, options: &RestartOptions, variables: &Variables) -> Result<Request> {
     let start = Start::Restart { num: options.launch.checkpoints.ckpoint_num, dry_run: options.dry_run };
     let hosts = host_selection::named_hosts(&options.launch.hosts, variables)?;
-    let expected = Expected { ranks: options.np.filter(|&ranks| ranks > 0), commands: Vec::new() };
+    let expected = Expected { ranks: options.np.filter(|&ranks| ranks > 0), ..Expected::default() };
     Ok(Request { expected, ..request(global, &options.launch, start, hosts, variables)? })
 }
 
@@ -87,6 +87,7 @@ pub fn run(
     if no_program || num.is_some() {
         let expected = Expected {
             ranks,
+            flow_tags: options.job.flow_tags,
             commands: programs.iter().map(|program| program.argv.clone()).filter(|argv| !argv.is_empty()).collect(),
         };
         let start = Start::Restart { num, dry_run: false };
@@ -108,7 +109,7 @@ pub fn run(
         checkpoints: !options.no_ckpoint,
     };
     let start = Start::Run { job: Box::new(job), resume };
-    let expected = Expected { ranks, commands: Vec::new() };
+    let expected = Expected { ranks, commands: Vec::new(), flow_tags: options.job.flow_tags };
     Ok(Request { expected, ..request(global, launch, start, hosts, variables)? })
 }
 
@@ -221,9 +222,7 @@ fn world(
     if let Some(baseline) = job.ckpoint_cpu {
         programs.iter_mut().for_each(|program| cpu_baseline::apply(baseline, program));
     }
-    if job.flow_tags == Some(true) {
-        programs.iter_mut().for_each(flow_tags::apply);
-    }
+    programs.iter_mut().for_each(|program| flow_tags::apply(job.flow_tags, program));
     let ranks = programs.iter().fold(0u32, |sum, program| sum.saturating_add(program.ranks));
     ensure!(ranks <= MAX_RANKS, "the job has more than the limit of {MAX_RANKS} ranks");
     let stdin_rank = job.stdin.map_or(Some(0), |rank| rank.0);

@@ -3,7 +3,7 @@
 use super::{grammar::Global, host_selection, options::ScriptOptions, request};
 use crate::{
     hosts,
-    job::{Job, Request, SCRIPT_DIGEST, Start, cpu_baseline, flow_tags, variables::Variables},
+    job::{Expected, Job, Request, SCRIPT_DIGEST, Start, cpu_baseline, flow_tags, variables::Variables},
 };
 use anyhow::{Context, Result, ensure};
 use ckpt_abi::{
@@ -41,9 +41,7 @@ pub fn request(global: &Global, options: &ScriptOptions, variables: &Variables) 
     if let Some(baseline) = options.ckpoint_cpu {
         cpu_baseline::apply(baseline, &mut program);
     }
-    if options.flow_tags == Some(true) {
-        flow_tags::apply(&mut program);
-    }
+    flow_tags::apply(options.flow_tags, &mut program);
 
     let mut nodes: Vec<_> =
         hosts.iter().map(|host| NodeLayout { host: host.name.clone(), ranks: Vec::new() }).collect();
@@ -52,7 +50,8 @@ pub fn request(global: &Global, options: &ScriptOptions, variables: &Variables) 
     let named = Vec::from_iter(digest.map(|digest| (SCRIPT_DIGEST.into(), digest.into())));
     let job = Job { world, checkpoints: !options.no_ckpoint, variables: Some(vec![named]), ..Job::default() };
     let start = Start::Run { job: Box::new(job), resume: options.resume.unwrap_or(false) };
-    request::request(global, &options.launch, start, hosts, variables)
+    let expected = Expected { flow_tags: options.flow_tags, ..Expected::default() };
+    Ok(Request { expected, ..request::request(global, &options.launch, start, hosts, variables)? })
 }
 
 struct ScriptCommand {

@@ -5,9 +5,12 @@ use ckpt_abi::{
     message::{Program, World},
 };
 
-/// Marks `program` as one whose traffic is tagged.
-pub fn apply(program: &mut Program) {
-    program.env.push((VARIABLE.into(), "1".into()));
+/// Notes in `program` what the option says. The variable does not count if it comes from anywhere else.
+pub fn apply(option: Option<bool>, program: &mut Program) {
+    program.env.retain(|(name, _)| name != VARIABLE);
+    if option == Some(true) {
+        program.env.push((VARIABLE.into(), "1".into()));
+    }
 }
 
 /// Whether the job was launched with `--flow-tags`.

@@ -139,6 +139,7 @@ pub struct Expected {
     pub ranks: Option<u32>,
     /// Each program with its arguments, if any were named.
     pub commands: CommandLine,
+    pub flow_tags: Option<bool>,
 }
 
 /// How a checkpoint's job differs from the one that the user has described.

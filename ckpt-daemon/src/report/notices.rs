@@ -47,6 +47,10 @@ pub fn message(notice: &Notice, prefix: &Location) -> Option<Message> {
              for another job, name another prefix with --ckpoint-prefix",
             resuming::variables(names)
         )),
+        Notice::FlowTagsKept(are_on) => Warning(format!(
+            "the job goes on {} flow tags, as it was launched; --flow-tags counts only for a new job",
+            if *are_on { "with" } else { "without" }
+        )),
         Notice::Moved(summary) => Info(super::moves::moved(summary)),
         Notice::MoveFailed(failure) => Warning(move_failed(failure, prefix)),
         Notice::FolderMoved { old, new } => {

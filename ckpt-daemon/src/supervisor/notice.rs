@@ -32,6 +32,8 @@ pub enum Notice {
     StartingAnotherJob(Vec<JobDifference>),
     /// `--resume` was given other values of these variables than the job has.
     VariablesKept(BTreeSet<OsString>),
+    /// `--flow-tags` differs from what the job was launched with, which is this.
+    FlowTagsKept(bool),
     FolderMoved {
         old: PathBuf,
         new: PathBuf,

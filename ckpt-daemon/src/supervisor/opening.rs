@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     folders::{FolderDoubt, Relocation},
-    job::{FinishedJob, Host, InputDigest, Job, SavedOutput, Start},
+    job::{FinishedJob, Host, InputDigest, Job, SavedOutput, Start, flow_tags},
 };
 use ckpt_abi::message::{NodeId, NodeLayout};
 use std::{
@@ -194,6 +194,10 @@ impl Opening {
         }
 
         let state = &start.state;
+        let has_flow_tags = flow_tags::are_on(&state.job.world);
+        if context.request.expected.flow_tags.is_some_and(|asked| asked != has_flow_tags) {
+            context.notify(Notice::FlowTagsKept(has_flow_tags));
+        }
         if let Start::Run { job, .. } = &context.request.start {
             same_job::check_command(state.job.command_line(), job, &context.folders)?;
             accept_relocation(relocation, context)?;

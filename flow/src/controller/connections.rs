@@ -3,6 +3,7 @@
 use super::tables::Tables;
 use crate::openflow::{FromSwitch, GroupCommand, LOCAL, SwitchId, ToSwitch};
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
     time::{Duration, Instant},
@@ -84,7 +85,12 @@ impl Connections {
             FromSwitch::EchoRequest { transaction, ref data } => {
                 self.outputs.push(Output::Send(id, ToSwitch::EchoReply { transaction, data: data.clone() }));
             }
-            FromSwitch::Error { kind, code } => self.warn_once(id, describe_error(kind, code)),
+            FromSwitch::Error { kind, code } => {
+                self.warn_once(
+                    id,
+                    format!("it has refused a request, with OpenFlow's error type {kind} and code {code}"),
+                );
+            }
             FromSwitch::Features(switch) if connection.switch.is_none() => {
                 connection.switch = Some(switch);
                 connection.name = format!("switch {switch:016x}");
@@ -118,6 +124,11 @@ impl Connections {
     /// Lists the switches that are connected.
     pub fn switches(&self) -> Vec<SwitchId> {
         self.of_switch.keys().copied().collect()
+    }
+
+    /// Lists those that have been taken over.
+    pub fn controlled_switches(&self) -> Vec<SwitchId> {
+        self.of_switch.keys().copied().filter(|&switch| self.is_controlled(switch)).collect()
     }
 
     /// Lists the switches that have not been taken over yet, each with the time for which it has been connected.
@@ -179,16 +190,11 @@ fn changes(old: &Tables, new: &Tables) -> Vec<ToSwitch> {
     if !messages.is_empty() {
         messages.push(ToSwitch::Barrier);
     }
-    // Later tables are filled first, so that no packet is sent on to one that is not ready.
-    let changed = new.flows.iter().rev().filter(|(key, instructions)| old.flows.get(key) != Some(instructions));
-    messages.extend(changed.map(|(key, instructions)| ToSwitch::add_flow(key.clone(), instructions.clone())));
+    let mut changed: Vec<_> =
+        new.flows.iter().filter(|(key, instructions)| old.flows.get(key) != Some(instructions)).collect();
+    // Each table's last resort comes first, in case it is small. Then no packet is sent on to a table that is not ready.
+    changed.sort_by_key(|(key, _)| (key.priority != 0, Reverse(key.table)));
     messages
-}
-
-fn describe_error(kind: u16, code: u16) -> String {
-    const TABLE_FULL: (u16, u16) = (5, 1);
-    match (kind, code) {
-        TABLE_FULL => "one of its tables is full; lower max_flows".into(),
-        _ => format!("it has refused a request, with OpenFlow's error type {kind} and code {code}"),
-    }
+        .extend(changed.into_iter().map(|(key, instructions)| ToSwitch::add_flow(key.clone(), instructions.clone())));
+    messages
 }

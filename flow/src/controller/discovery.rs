@@ -6,6 +6,7 @@ use crate::{
 };
 use std::{
     collections::BTreeMap,
+    ops::RangeInclusive,
     time::{Duration, Instant},
 };
 
@@ -13,8 +14,10 @@ use std::{
 const SETTLING_TIME: Duration = Duration::from_millis(1100);
 /// A link that has carried no probe for this long is doubtful.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
-/// Further ports of a switch are ignored.
-const MAX_PORTS: usize = 4096;
+/// A port that has met no switch for this long may lead to hosts again.
+const TRUNK_TIMEOUT: Duration = Duration::from_secs(30);
+/// Further ports of a switch are ignored. One message can send a frame out of this many.
+const MAX_PORTS: usize = 2048;
 
 #[derive(Default)]
 pub struct Discovery {
@@ -26,8 +29,8 @@ pub struct Discovery {
 
 struct Port {
     up_since: Instant,
-    /// Whether the port has met a switch since it came up.
-    is_trunk: bool,
+    /// When the port has last met a switch. It is a *trunk* while it has this.
+    met_switch_at: Option<Instant>,
     /// Where its latest probe has arrived, and when.
     far_end: Option<(Endpoint, Instant)>,
 }
@@ -41,7 +44,7 @@ impl Discovery {
         if !port.is_up {
             self.remove_port(endpoint);
         } else if self.of_switch(switch).count() < MAX_PORTS {
-            self.ports.entry(endpoint).or_insert(Port { up_since: now, is_trunk: false, far_end: None });
+            self.ports.entry(endpoint).or_insert(Port { up_since: now, met_switch_at: None, far_end: None });
         }
     }
 
@@ -59,10 +62,7 @@ impl Discovery {
     pub fn note_probe(&mut self, from: Endpoint, to: Endpoint, now: Instant) -> bool {
         let mut is_news = false;
         for end in [from, to] {
-            if let Some(port) = self.ports.get_mut(&end).filter(|port| !port.is_trunk) {
-                port.is_trunk = true;
-                is_news = true;
-            }
+            is_news |= self.ports.get_mut(&end).is_some_and(|port| port.met_switch_at.replace(now).is_none());
         }
         self.has_changed_ports |= is_news;
         if let Some(port) = self.ports.get_mut(&from).filter(|_| from != to) {
@@ -72,7 +72,17 @@ impl Discovery {
         is_news
     }
 
-    /// Whether a port has gone or has become a trunk since the last call.
+    /// Call this only for a switch that is connected, as the others report no probes.
+    pub fn expire_trunks(&mut self, switch: SwitchId, now: Instant) {
+        for (_, port) in self.ports.range_mut(all_ports(switch)) {
+            if port.met_switch_at.take_if(|then| now - *then > TRUNK_TIMEOUT).is_some() {
+                port.far_end = None;
+                self.has_changed_ports = true;
+            }
+        }
+    }
+
+    /// Whether a port has gone, or has begun or ceased to be a trunk, since the last call.
     pub fn take_has_changed_ports(&mut self) -> bool {
         std::mem::take(&mut self.has_changed_ports)
     }
@@ -86,16 +96,18 @@ impl Discovery {
     }
 
     pub fn is_trunk(&self, endpoint: Endpoint) -> bool {
-        self.ports.get(&endpoint).is_some_and(|port| port.is_trunk)
+        self.ports.get(&endpoint).is_some_and(|port| port.met_switch_at.is_some())
     }
 
     pub fn may_have_hosts(&self, endpoint: Endpoint) -> bool {
-        self.ports.get(&endpoint).is_some_and(|port| !port.is_trunk)
+        self.ports.get(&endpoint).is_some_and(|port| port.met_switch_at.is_none())
     }
 
     /// Whether the port is known to lead to no switch.
     pub fn is_edge(&self, endpoint: Endpoint, now: Instant) -> bool {
-        self.ports.get(&endpoint).is_some_and(|port| !port.is_trunk && now - port.up_since >= SETTLING_TIME)
+        self.ports
+            .get(&endpoint)
+            .is_some_and(|port| port.met_switch_at.is_none() && now - port.up_since >= SETTLING_TIME)
     }
 
     pub fn edge_ports(&self, now: Instant) -> impl Iterator<Item = Endpoint> {
@@ -122,6 +134,10 @@ impl Discovery {
     }
 
     fn of_switch(&self, switch: SwitchId) -> impl Iterator<Item = (&Endpoint, &Port)> {
-        self.ports.range(Endpoint { switch, port: 0 }..=Endpoint { switch, port: PortNumber::MAX })
+        self.ports.range(all_ports(switch))
     }
+}
+
+fn all_ports(switch: SwitchId) -> RangeInclusive<Endpoint> {
+    Endpoint { switch, port: 0 }..=Endpoint { switch, port: PortNumber::MAX }
 }

@@ -1,17 +1,24 @@
 //! Where each MAC address is, and which one each IP address has.
 
-use crate::{openflow::Mac, topology::Endpoint};
-use std::{collections::BTreeMap, net::IpAddr, time::Instant};
+use crate::{
+    openflow::Mac,
+    packet::{BROADCAST, Packet},
+    topology::Endpoint,
+};
+use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr, time::Instant};
 
 pub struct Hosts {
+    /// The port by which each MAC address is reached.
     ports: BTreeMap<Mac, (Endpoint, Instant)>,
+    /// All the ports that each has sent from. A host with bonded links has several.
+    senders: BTreeMap<Host, ((), Instant)>,
     macs: BTreeMap<IpAddr, (Mac, Instant)>,
-    /// Beyond this many addresses of either kind, the one that was heard of longest ago is forgotten.
+    /// Beyond this many entries of any kind, the one that was heard of longest ago is forgotten.
     limit: usize,
 }
 
 /// A host's network interface.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Host {
     pub mac: Mac,
     pub port: Endpoint,
@@ -19,19 +26,29 @@ pub struct Host {
 
 impl Hosts {
     pub fn new(limit: usize) -> Self {
-        Self { ports: BTreeMap::new(), macs: BTreeMap::new(), limit }
+        Self { ports: BTreeMap::new(), senders: BTreeMap::new(), macs: BTreeMap::new(), limit }
     }
 
-    /// Returns whether this is news.
-    pub fn learn(&mut self, host: Host, ip: Option<IpAddr>, now: Instant) -> bool {
-        let has_moved = remember(&mut self.ports, host.mac, host.port, self.limit, now);
-        let has_new_ip = ip.is_some_and(|ip| remember(&mut self.macs, ip, host.mac, self.limit, now));
-        has_moved || has_new_ip
+    /// Learns from a packet that has come in at `port`. Returns whether it is news.
+    ///
+    /// A known host moves only when it announces itself, as it does after a migration or a change of its active link.
+    pub fn learn(&mut self, packet: &Packet, port: Endpoint, now: Instant) -> bool {
+        let mac = packet.source;
+        let is_new_sender = remember(&mut self.senders, Host { mac, port }, (), self.limit, now);
+        let may_move = packet.claimed_ip.is_some() || packet.destination == BROADCAST || !self.ports.contains_key(&mac);
+        let has_moved = may_move && remember(&mut self.ports, mac, port, self.limit, now);
+        let has_new_ip = packet.claimed_ip.is_some_and(|ip| remember(&mut self.macs, ip, mac, self.limit, now));
+        is_new_sender || has_moved || has_new_ip
     }
 
-    /// Forgets the hosts at other ports.
+    /// Forgets the hosts at other ports. The next packet of such a host, from any port, is then reported.
     pub fn retain_at(&mut self, is_kept: impl Fn(Endpoint) -> bool) {
         self.ports.retain(|_, (port, _)| is_kept(*port));
+        self.senders.retain(|sender, _| is_kept(sender.port) && self.ports.contains_key(&sender.mac));
+    }
+
+    pub fn senders(&self) -> impl Iterator<Item = Host> {
+        self.senders.keys().copied()
     }
 
     pub fn with_mac(&self, mac: Mac) -> Option<Host> {
@@ -46,9 +63,11 @@ impl Hosts {
         self.ports.iter().map(|(&mac, &(port, _))| Host { mac, port })
     }
 
-    /// Lists the IP addresses whose hosts are known, those of IPv4 first.
-    pub fn addresses(&self) -> impl Iterator<Item = (IpAddr, Host)> {
-        self.macs.keys().filter_map(|&ip| Some((ip, self.with_ip(ip)?)))
+    /// Lists the IP addresses whose hosts are known. Those that were heard of last come first.
+    pub fn addresses(&self) -> Vec<(IpAddr, Host)> {
+        let mut addresses: Vec<_> = self.macs.keys().filter_map(|&ip| Some((ip, self.with_ip(ip)?))).collect();
+        addresses.sort_by_cached_key(|(ip, _)| Reverse(self.macs[ip].1));
+        addresses
     }
 }
 

@@ -8,6 +8,7 @@
 
 mod connections;
 mod discovery;
+mod floods;
 mod hosts;
 mod packet_in;
 mod routes;
@@ -18,7 +19,7 @@ mod tests;
 pub use connections::{ConnectionId, Output};
 
 use crate::{
-    config::Config,
+    config::{Config, LEAST_MAX_FLOWS},
     load::Load,
     modules::Module,
     openflow::{FromSwitch, SwitchId, ToSwitch},
@@ -28,8 +29,8 @@ use crate::{
 use ckpt_abi::flow::Primitive;
 use connections::Connections;
 use discovery::Discovery;
+use floods::RecentFloods;
 use hosts::Hosts;
-use packet_in::RecentFloods;
 use routes::Routes;
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -61,6 +62,9 @@ pub struct Controller {
     routes: Routes,
     load: Load,
     floods: RecentFloods,
+    ticks: u64,
+    /// Whether a switch has refused an entry for lack of room since the last tick.
+    has_full_table: bool,
     /// Whether something has happened that may have changed the topology.
     is_topology_stale: bool,
     /// Whether something has happened that may have changed what switches should hold.
@@ -76,10 +80,11 @@ impl Controller {
             discovery: Discovery::default(),
             topology: Topology::default(),
             hosts: Hosts::new(config.max_flows),
-            // The other half is for the entries that do not belong to one flow.
-            routes: Routes::new(config.max_flows / 2, config.idle_seconds),
+            routes: Routes::new(&config),
             load: Load::default(),
             floods: RecentFloods::default(),
+            ticks: 0,
+            has_full_table: false,
             is_topology_stale: false,
             are_tables_stale: false,
             config,
@@ -143,6 +148,7 @@ impl Controller {
             FromSwitch::PacketIn { table, port, frame } => {
                 self.handle_packet(table, Endpoint { switch, port }, frame, now);
             }
+            FromSwitch::TableFull => self.has_full_table = true,
             FromSwitch::FlowRemoved { cookie } => {
                 self.are_tables_stale |= self.routes.remove(cookie, &mut self.load, &mut self.connections);
             }
@@ -151,16 +157,41 @@ impl Controller {
     }
 
     fn tick(&mut self, now: Instant) {
+        /// Ports are listed again this often, in case a message about one could not be read.
+        const TICKS_PER_PORT_LIST: u64 = 10;
+        self.ticks += 1;
         self.connections.close_silent(now);
         for switch in self.connections.switches() {
             self.connections.send(switch, ToSwitch::PortStatsRequest);
+            if self.ticks % TICKS_PER_PORT_LIST == 0 {
+                self.connections.send(switch, ToSwitch::PortsRequest);
+            }
+            self.discovery.expire_trunks(switch, now);
             for port in self.discovery.ports_of(switch) {
                 let frame = self.prober.probe(Endpoint { switch, port });
-                self.connections.send(switch, ToSwitch::PacketOut { port, frame });
+                self.connections.send(switch, ToSwitch::PacketOut { ports: vec![port], frame });
             }
+        }
+        if std::mem::take(&mut self.has_full_table) {
+            self.halve_tables();
         }
         self.floods.forget_old(now);
         self.is_topology_stale = true;
+    }
+
+    /// Starts all tables afresh, since an error does not say which entries a switch has taken.
+    fn halve_tables(&mut self) {
+        if self.config.max_flows == LEAST_MAX_FLOWS {
+            return;
+        }
+        self.config.max_flows = LEAST_MAX_FLOWS.max(self.config.max_flows / 2);
+        tracing::warn!("a switch's table is full, so max_flows is lowered to {}", self.config.max_flows);
+        self.routes.clear(&mut self.load, &mut self.connections);
+        self.routes.set_limit(&self.config);
+        for switch in self.connections.controlled_switches() {
+            self.connections.take_over(switch);
+        }
+        self.are_tables_stale = true;
     }
 
     fn update_topology(&mut self, now: Instant) {
@@ -202,8 +233,7 @@ impl Controller {
         let count_sound = |topology: &Topology| topology.links.iter().filter(|link| !link.is_doubtful).count() / 2;
         let links = count_sound(&self.topology);
         if has_taken_over || links != count_sound(earlier) {
-            let switches = self.connections.switches().into_iter().filter(|&id| self.connections.is_controlled(id));
-            tracing::info!("switches: {}, links between them: {links}", switches.count());
+            tracing::info!("switches: {}, links between them: {links}", self.connections.controlled_switches().len());
         }
         let is_known = |name: &str| self.topology.names.keys().any(|&switch| self.topology.is_called(switch, name));
         for spine in BTreeSet::from_iter(self.config.spines().filter(|spine| has_taken_over && !is_known(spine))) {
@@ -217,10 +247,8 @@ impl Controller {
     fn update_tables(&mut self) {
         let Self { config, modules, discovery, topology, hosts, routes, load, .. } = self;
         let planner = Planner::new(config, modules, discovery, topology, hosts, load);
-        for switch in self.connections.switches() {
-            if self.connections.is_controlled(switch) {
-                self.connections.install(switch, planner.tables_of(switch, routes.has_room(switch)));
-            }
+        for switch in self.connections.controlled_switches() {
+            self.connections.install(switch, planner.tables_of(switch, routes.has_room(switch)));
         }
     }
 }

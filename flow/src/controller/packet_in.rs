@@ -2,6 +2,7 @@
 
 use super::{
     Controller,
+    floods::FloodKind,
     hosts::Host,
     routes::Flow,
     tables::{ROUTES, SOURCES},
@@ -9,41 +10,10 @@ use super::{
 use crate::{
     modules::Request,
     openflow::ToSwitch,
-    packet::{CONTROLLER_MAC, Marking, Packet, Prober, address_query, is_multicast},
+    packet::{CONTROLLER_MAC, Marking, Packet, Prober, address_query, is_for_one_link, is_multicast},
     topology::Endpoint,
 };
-use std::{
-    collections::HashMap,
-    time::{Duration, Instant},
-};
-
-/// The same frame is flooded only once in this time. That ends a loop through a switch that is not ours.
-const FLOOD_MEMORY: Duration = Duration::from_millis(200);
-/// With this many frames flooded since the last tick, further ones are dropped.
-const MAX_FLOODS: usize = 4096;
-
-/// When each frame was last flooded.
-#[derive(Default)]
-pub struct RecentFloods(HashMap<Vec<u8>, Instant>);
-
-impl RecentFloods {
-    fn contains(&self, frame: &[u8], now: Instant) -> bool {
-        self.0.get(frame).is_some_and(|&then| now - then < FLOOD_MEMORY)
-    }
-
-    /// Returns whether the frame may be flooded now.
-    fn admit(&mut self, frame: &[u8], now: Instant) -> bool {
-        let is_admitted = self.0.len() < MAX_FLOODS && !self.contains(frame, now);
-        if is_admitted {
-            self.0.insert(frame.to_vec(), now);
-        }
-        is_admitted
-    }
-
-    pub fn forget_old(&mut self, now: Instant) {
-        self.0.retain(|_, then| now - *then < FLOOD_MEMORY);
-    }
-}
+use std::time::Instant;
 
 impl Controller {
     pub(super) fn handle_packet(&mut self, table: u8, ingress: Endpoint, frame: Vec<u8>, now: Instant) {
@@ -69,9 +39,10 @@ impl Controller {
         if !is_from_a_host || is_multicast(packet.source) || packet.source == CONTROLLER_MAC {
             return;
         }
-        self.are_tables_stale |= self.hosts.learn(Host { mac: packet.source, port: ingress }, packet.claimed_ip, now);
-        if is_multicast(packet.destination) {
-            self.flood(frame, Some(ingress), now);
+        self.are_tables_stale |= self.hosts.learn(packet, ingress, now);
+        if is_multicast(packet.destination) && !is_for_one_link(packet.destination) {
+            let kind = if packet.claimed_ip.is_some() { FloodKind::AddressQuery } else { FloodKind::Other };
+            self.flood(frame, kind, Some(ingress), now);
         }
     }
 
@@ -101,14 +72,16 @@ impl Controller {
             return;
         }
         match (self.destination_of(packet), packet.tagged_destination()) {
-            (Some(host), _) if host.port == ingress => {}
+            (Some(host), None) if host.port == ingress => {}
             (Some(host), _) => {
-                frame[..host.mac.len()].copy_from_slice(&host.mac);
-                self.connections.send(host.port.switch, ToSwitch::PacketOut { port: host.port.port, frame });
+                // This does as the entry that the switch lacks would.
+                let source = if host.port == ingress { CONTROLLER_MAC } else { packet.source };
+                frame[..12].copy_from_slice([host.mac, source].as_flattened());
+                self.connections.send(host.port.switch, ToSwitch::PacketOut { ports: vec![host.port.port], frame });
             }
             // No host would take a tagged packet. TCP sends it again, and by then the host has answered.
-            (None, Some(ip)) => self.flood(&address_query(ip), None, now),
-            (None, None) => self.flood(&frame, Some(ingress), now),
+            (None, Some(ip)) => self.flood(&address_query(ip), FloodKind::AddressQuery, None, now),
+            (None, None) => self.flood(&frame, FloodKind::Other, Some(ingress), now),
         }
     }
 
@@ -117,12 +90,14 @@ impl Controller {
         by_ip.or_else(|| self.hosts.with_mac(packet.destination))
     }
 
-    fn flood(&mut self, frame: &[u8], except: Option<Endpoint>, now: Instant) {
-        if !self.floods.admit(frame, now) {
+    fn flood(&mut self, frame: &[u8], kind: FloodKind, except: Option<Endpoint>, now: Instant) {
+        if !self.floods.admit(frame, kind, now) {
             return;
         }
-        for Endpoint { switch, port } in self.discovery.edge_ports(now).filter(|&port| Some(port) != except) {
-            self.connections.send(switch, ToSwitch::PacketOut { port, frame: frame.to_vec() });
+        let edge_ports: Vec<_> = self.discovery.edge_ports(now).filter(|&port| Some(port) != except).collect();
+        for of_one_switch in edge_ports.chunk_by(|one, next| one.switch == next.switch) {
+            let ports = of_one_switch.iter().map(|endpoint| endpoint.port).collect();
+            self.connections.send(of_one_switch[0].switch, ToSwitch::PacketOut { ports, frame: frame.to_vec() });
         }
     }
 }

@@ -5,6 +5,7 @@ use super::{
     tables::{FLOW_BY_DSCP, FLOW_BY_TAG, ROUTES},
 };
 use crate::{
+    config::Config,
     load::Load,
     openflow::{Action, Field, FlowKey, Instructions, SwitchId, ToSwitch},
     packet::Marking,
@@ -55,31 +56,33 @@ struct Route {
     entries: Path,
 }
 
+#[derive(Default)]
 pub struct Routes {
     by_cookie: BTreeMap<u64, Route>,
     flows: BTreeSet<Flow>,
     entry_counts: BTreeMap<SwitchId, usize>,
-    last_cookie: u64,
+    /// The switches that have reached the limit, until a quarter of their entries have expired.
+    full: BTreeSet<SwitchId>,
+    routes_made: u64,
     /// The most entries in one switch.
     limit: usize,
     idle_seconds: u16,
 }
 
 impl Routes {
-    pub fn new(limit: usize, idle_seconds: u16) -> Self {
-        let entry_counts = BTreeMap::new();
-        Self {
-            by_cookie: BTreeMap::new(),
-            flows: BTreeSet::new(),
-            entry_counts,
-            last_cookie: COOKIE_BIT,
-            limit,
-            idle_seconds,
-        }
+    pub fn new(config: &Config) -> Self {
+        let mut routes = Self { idle_seconds: config.idle_seconds, ..Self::default() };
+        routes.set_limit(config);
+        routes
+    }
+
+    /// The other half is for the entries that do not belong to one flow.
+    pub fn set_limit(&mut self, config: &Config) {
+        self.limit = config.max_flows / 2;
     }
 
     pub fn has_room(&self, switch: SwitchId) -> bool {
-        self.entry_counts.get(&switch).is_none_or(|&count| count < self.limit)
+        !self.full.contains(&switch)
     }
 
     /// Whether the flow has no route yet, and could get one.
@@ -93,13 +96,17 @@ impl Routes {
         let later_forks = topology.forks(&path, flow.last_switch).into_iter().filter(|&hop| hop != path[0]);
         let entries: Path =
             path.iter().copied().take(1).chain(later_forks.filter(|hop| self.has_room(hop.switch))).collect();
-        self.last_cookie += 1;
-        let cookie = self.last_cookie;
+        self.routes_made += 1;
+        let cookie = COOKIE_BIT | self.routes_made;
         for hop in entries.iter().rev() {
             let instructions = Instructions::apply([Action::Output(hop.port)]);
             let idle_seconds = if hop.switch == flow.first_switch { self.idle_seconds } else { 0 };
             to.send(hop.switch, ToSwitch::AddFlow { key: flow.key(), instructions, cookie, idle_seconds });
-            *self.entry_counts.entry(hop.switch).or_default() += 1;
+            let count = self.entry_counts.entry(hop.switch).or_default();
+            *count += 1;
+            if *count >= self.limit {
+                self.full.insert(hop.switch);
+            }
         }
         load.add_flow(flow.marking, &path);
         let is_any_full = entries.iter().any(|hop| !self.has_room(hop.switch));
@@ -111,14 +118,16 @@ impl Routes {
     /// Removes a route whose first entry has expired. Returns whether a switch that was full has room again.
     pub fn remove(&mut self, cookie: u64, load: &mut Load, to: &mut Connections) -> bool {
         let Some(Route { flow, path, entries }) = self.by_cookie.remove(&cookie) else { return false };
-        let was_any_full = entries.iter().any(|hop| !self.has_room(hop.switch));
+        let mut has_made_room = false;
         for hop in entries {
             to.send(hop.switch, ToSwitch::DeleteFlows { cookie, mask: u64::MAX });
-            self.entry_counts.entry(hop.switch).and_modify(|count| *count -= 1);
+            let count = self.entry_counts.entry(hop.switch).or_default();
+            *count -= 1;
+            has_made_room |= *count <= self.limit * 3 / 4 && self.full.remove(&hop.switch);
         }
         load.remove_flow(flow.marking, &path);
         self.flows.remove(&flow);
-        was_any_full
+        has_made_room
     }
 
     pub fn clear(&mut self, load: &mut Load, to: &mut Connections) {
@@ -131,5 +140,6 @@ impl Routes {
             load.remove_flow(route.flow.marking, &route.path);
         }
         self.flows.clear();
+        self.full.clear();
     }
 }

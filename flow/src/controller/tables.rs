@@ -11,7 +11,7 @@ use crate::{
     load::Load,
     modules::{Module, Request},
     openflow::{Action, CONTROLLER, Field, FlowKey, IN_PORT, Instructions, PortNumber, SwitchId},
-    packet::{BROADCAST, NEIGHBOR_ADVERTISEMENT, NEIGHBOR_SOLICITATION, Prober},
+    packet::{BROADCAST, CONTROLLER_MAC, NEIGHBOR_ADVERTISEMENT, NEIGHBOR_SOLICITATION, Prober},
     topology::{Endpoint, Topology},
 };
 use ckpt_abi::flow::{Primitive, Tag};
@@ -61,6 +61,7 @@ pub struct Planner<'a> {
     discovery: &'a Discovery,
     topology: &'a Topology,
     hosts: &'a Hosts,
+    addresses: Vec<(IpAddr, Host)>,
     /// The switches that have hosts.
     leaves: BTreeSet<SwitchId>,
     /// The primitives whose modules choose per flow.
@@ -91,7 +92,7 @@ impl<'a> Planner<'a> {
             }
         }
         let per_flow = per_flow.into_iter().map(|(&primitive, _)| primitive).collect();
-        Self { config, discovery, topology, hosts, leaves, per_flow, chosen_ports }
+        Self { config, discovery, topology, hosts, addresses: hosts.addresses(), leaves, per_flow, chosen_ports }
     }
 
     /// The entries are listed from the most needed on. The controller itself delivers to hosts that are left out.
@@ -107,6 +108,7 @@ impl<'a> Planner<'a> {
             let report = Instructions::apply([Action::Output(CONTROLLER)]).then(ECMP);
             entries.extend(self.per_flow.iter().flat_map(|&primitive| primitive_entries(primitive, None, &report)));
         }
+        entries.extend(self.addresses.iter().map(|&(ip, host)| (address_query_key(ip), towards(host, switch, None))));
         let room = self.config.max_flows / 2;
         Tables { is_cut_short: entries.len() > room, flows: entries.into_iter().take(room).collect(), groups }
     }
@@ -138,38 +140,30 @@ impl<'a> Planner<'a> {
         let ports = self.discovery.ports_of(switch).into_iter();
         let trunks = ports.filter(move |&port| self.discovery.is_trunk(Endpoint { switch, port }));
         let from_trunks = trunks.map(|port| FlowKey::new(SOURCES, 4, [Field::InPort(port)]));
-        let own_hosts = self.hosts.all().filter(move |host| host.port.switch == switch);
+        let own_hosts = self.hosts.senders().filter(move |host| host.port.switch == switch);
         let from_hosts =
             own_hosts.map(|host| FlowKey::new(SOURCES, 1, [Field::InPort(host.port.port), Field::MacSource(host.mac)]));
         from_trunks.chain(from_hosts).map(|key| (key, Instructions::default().then(DESTINATIONS)))
     }
 
     fn destination_entries(&self, switch: SwitchId) -> Vec<Entry> {
-        let towards = |host: Host, last_hop: Option<Action>| {
-            if host.port.switch == switch {
-                Instructions::apply(last_hop.into_iter().chain([Action::Output(host.port.port)]))
-            } else {
-                Instructions { metadata: Some(host.port.switch), ..Instructions::default() }.then(ROUTES)
-            }
+        let by_mac = |host: Host| {
+            (FlowKey::new(DESTINATIONS, 2, [Field::MacDestination(host.mac)]), towards(host, switch, None))
         };
-        let mut entries = Vec::new();
+        let mut entries: Vec<_> = self.hosts.all().map(by_mac).collect();
         // Whatever a tag says, the IP address finds the host. So a wrong or unknown tag is still delivered.
-        for (ip, host) in self.hosts.addresses() {
-            let key = FlowKey::new(DESTINATIONS, 3, [ANY_TAG, Field::family_of(ip), Field::IpDestination(ip)]);
-            entries.push((key, towards(host, Some(Action::SetMacDestination(host.mac)))));
-        }
-        for host in self.hosts.all() {
-            entries.push((FlowKey::new(DESTINATIONS, 2, [Field::MacDestination(host.mac)]), towards(host, None)));
-        }
-        // With these, hosts find each other while the controller is away.
-        for (ip, host) in self.hosts.addresses() {
-            let query = match ip {
-                IpAddr::V4(ip) => vec![Field::MacDestination(BROADCAST), ARP, Field::ArpTarget(ip)],
-                IpAddr::V6(ip) => {
-                    vec![MULTICAST, IPV6, ICMPV6, Field::Icmpv6Type(NEIGHBOR_SOLICITATION), Field::NeighborTarget(ip)]
-                }
-            };
-            entries.push((FlowKey::new(DESTINATIONS, 3, query), towards(host, None)));
+        for &(ip, host) in &self.addresses {
+            let tagged = [ANY_TAG, Field::family_of(ip), Field::IpDestination(ip)];
+            let restore = Action::SetMacDestination(host.mac);
+            if host.port.switch == switch {
+                // The sender is behind the same port. A bridge there must not see its address come from outside.
+                let key = FlowKey::new(DESTINATIONS, 4, tagged.into_iter().chain([Field::InPort(host.port.port)]));
+                entries.push((
+                    key,
+                    Instructions::apply([restore, Action::SetMacSource(CONTROLLER_MAC), Action::Output(IN_PORT)]),
+                ));
+            }
+            entries.push((FlowKey::new(DESTINATIONS, 3, tagged), towards(host, switch, Some(restore))));
         }
         entries
     }
@@ -179,6 +173,26 @@ impl<'a> Planner<'a> {
             primitive_entries(primitive, Some(to), &Instructions::apply([Action::Output(port)]))
         })
     }
+}
+
+/// What `switch` does with a packet for `host`. If it is the last hop, it applies `last_action` first.
+fn towards(host: Host, switch: SwitchId, last_action: Option<Action>) -> Instructions {
+    if host.port.switch == switch {
+        Instructions::apply(last_action.into_iter().chain([Action::Output(host.port.port)]))
+    } else {
+        Instructions { metadata: Some(host.port.switch), ..Instructions::default() }.then(ROUTES)
+    }
+}
+
+/// Matches the question for an address. With an entry for that, hosts find each other while the controller is away.
+fn address_query_key(ip: IpAddr) -> FlowKey {
+    let fields = match ip {
+        IpAddr::V4(ip) => vec![Field::MacDestination(BROADCAST), ARP, Field::ArpTarget(ip)],
+        IpAddr::V6(ip) => {
+            vec![MULTICAST, IPV6, ICMPV6, Field::Icmpv6Type(NEIGHBOR_SOLICITATION), Field::NeighborTarget(ip)]
+        }
+    };
+    FlowKey::new(DESTINATIONS, 3, fields)
 }
 
 /// The entries that a switch gets as soon as it connects.

@@ -70,8 +70,11 @@ impl Network {
             }
             ToSwitch::DeleteFlow(key) => drop(table.remove(&key)),
             ToSwitch::DeleteFlows { cookie, mask } => table.retain(|_, (own, _)| *own & mask != cookie & mask),
-            ToSwitch::PacketOut { port: HOST_PORT, frame } => self.packets_to_hosts.push((switch, frame)),
-            ToSwitch::PacketOut { port, frame } => {
+            ToSwitch::PacketOut { ports, frame } if ports.contains(&HOST_PORT) => {
+                self.packets_to_hosts.push((switch, frame))
+            }
+            ToSwitch::PacketOut { ports, frame } => {
+                let port = ports[0];
                 let arrived = FromSwitch::PacketIn { table: SOURCES, port: switch as u32, frame: frame.clone() };
                 return vec![(port.into(), arrived), (switch, FromSwitch::PacketIn { table: SOURCES, port, frame })];
             }
@@ -149,7 +152,7 @@ fn a_collectives_flows_start_on_the_quieter_link_and_then_take_turns() {
 }
 
 #[test]
-fn a_switch_that_is_full_reports_no_new_flows_until_a_route_has_expired() {
+fn a_switch_that_is_full_reports_no_new_flows_until_some_routes_have_expired() {
     let mut network =
         Network::new("max_flows = 64\nprimitives = { default.module = 'ecmp', send.module = 'spread' }", &SWITCHES);
     network.announce(1, 1);
@@ -161,8 +164,11 @@ fn a_switch_that_is_full_reports_no_new_flows_until_a_route_has_expired() {
     };
     (0..100).for_each(|source| network.packet_in(1, ROUTES, tagged(Primitive::Send, source, 2)));
     assert_eq!((network.routes(1).len(), reports(&network)), (32, false));
-    network.handle(Event::Message(1, FromSwitch::FlowRemoved { cookie: network.routes(1)[0].0 }));
-    assert_eq!((network.routes(1).len(), reports(&network)), (31, true));
+    for (cookie, _) in network.routes(1).into_iter().take(8) {
+        assert!(!reports(&network));
+        network.handle(Event::Message(1, FromSwitch::FlowRemoved { cookie }));
+    }
+    assert_eq!((network.routes(1).len(), reports(&network)), (24, true));
 }
 
 #[test]
@@ -176,6 +182,41 @@ fn a_flooded_frame_that_comes_back_is_neither_flooded_again_nor_moves_its_host()
     network.packet_in(2, tables::DESTINATIONS, tagged(Primitive::Send, 0, 1));
     let (switch, delivered) = network.packets_to_hosts.pop().unwrap();
     assert_eq!((switch, &delivered[..6]), (1, &[2, 0, 0, 0, 0, 1][..]));
+}
+
+#[test]
+fn a_host_that_sends_from_two_ports_stays_where_it_has_announced_itself() {
+    let mut network = Network::new("", &SWITCHES);
+    network.announce(1, 1);
+    network.packet_in(2, SOURCES, tagged(Primitive::Send, 0, 2));
+    let hosts = &network.controller.hosts;
+    assert_eq!(Vec::from_iter(hosts.senders().map(|host| host.port.switch)), [1, 2]);
+    assert_eq!(Vec::from_iter(hosts.all().map(|host| host.port.switch)), [1]);
+}
+
+#[test]
+fn a_stream_of_multicasts_leaves_room_for_address_queries_and_lacp_is_not_flooded() {
+    let mut network = Network::new("", &SWITCHES);
+    let frame =
+        |destination: [u8; 6], number: u32| [&destination[..], &[2; 8], &number.to_be_bytes(), &[0; 1006]].concat();
+    network.packets_to_hosts.clear();
+    network.packet_in(1, SOURCES, frame([1, 0x80, 0xc2, 0, 0, 2], 0));
+    assert_eq!(network.packets_to_hosts, []);
+    (0..1000).for_each(|number| network.packet_in(1, SOURCES, frame([1, 0, 0x5e, 0, 0, 1], number)));
+    assert_eq!(network.packets_to_hosts.len(), 3 * 256);
+    let query = network.announce(1, 1);
+    assert_eq!(network.packets_to_hosts.pop(), Some((4, query)));
+}
+
+#[test]
+fn a_port_that_has_once_reflected_a_probe_gets_its_hosts_back() {
+    let mut network = Network::new("", &SWITCHES);
+    let port = Endpoint { switch: 1, port: HOST_PORT };
+    network.packet_in(1, SOURCES, network.controller.prober.probe(port));
+    assert!(network.controller.discovery.is_trunk(port));
+    network.tick(61);
+    network.announce(1, 1);
+    assert_eq!(network.controller.hosts.all().count(), 1);
 }
 
 proptest! {

@@ -36,6 +36,7 @@ pub enum Action {
     Output(PortNumber),
     Group(u32),
     SetMacDestination(Mac),
+    SetMacSource(Mac),
 }
 
 /// What a flow entry does, in this order. With nothing to do, it drops the packet.
@@ -58,7 +59,7 @@ impl Field {
         Self::EtherType(if ip.is_ipv4() { libc::ETH_P_IP } else { libc::ETH_P_IPV6 } as u16)
     }
 
-    fn encode(self, out: &mut Vec<u8>) {
+    fn to_bytes(self) -> Vec<u8> {
         let (number, value): (u8, Vec<u8>) = match self {
             Self::InPort(port) => (0, port.to_be_bytes().into()),
             Self::Metadata(metadata) => (2, metadata.to_be_bytes().into()),
@@ -79,17 +80,14 @@ impl Field {
             Self::Icmpv6Type(kind) => (29, vec![kind]),
             Self::NeighborTarget(ip) => (31, ip.octets().into()),
         };
-        out.put_u16(OXM_BASIC);
-        out.put_u8(number << 1 | u8::from(matches!(self, Self::MaskedMacDestination { .. })));
-        out.put_u8(value.len() as u8);
-        out.put_slice(&value);
+        let has_mask = matches!(self, Self::MaskedMacDestination { .. });
+        [&OXM_BASIC.to_be_bytes()[..], &[number << 1 | u8::from(has_mask), value.len() as u8], &value].concat()
     }
 }
 
 pub fn encode_match(fields: &[Field], out: &mut Vec<u8>) {
     const OXM_MATCH: u16 = 1;
-    let mut body = Vec::new();
-    fields.iter().for_each(|field| field.encode(&mut body));
+    let body: Vec<u8> = fields.iter().flat_map(|field| field.to_bytes()).collect();
     // A match is the one element whose length leaves out its padding.
     let length = 4 + body.len();
     out.put_u16(OXM_MATCH);
@@ -109,11 +107,8 @@ pub fn encode_actions(actions: &[Action]) -> Vec<u8> {
         match action {
             Action::Output(port) => put_element(&mut out, OUTPUT, &[&port.to_be_bytes()[..], &WHOLE_PACKET].concat()),
             Action::Group(group) => put_element(&mut out, GROUP, &group.to_be_bytes()),
-            Action::SetMacDestination(mac) => {
-                let mut field = Vec::new();
-                Field::MacDestination(mac).encode(&mut field);
-                put_element(&mut out, SET_FIELD, &field);
-            }
+            Action::SetMacDestination(mac) => put_element(&mut out, SET_FIELD, &Field::MacDestination(mac).to_bytes()),
+            Action::SetMacSource(mac) => put_element(&mut out, SET_FIELD, &Field::MacSource(mac).to_bytes()),
         }
     }
     out

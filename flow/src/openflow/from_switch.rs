@@ -8,12 +8,17 @@ use bytes::{Buf, TryGetError};
 
 const PORT_DESCRIPTION_BYTES: usize = 64;
 const PORT_STATS_BYTES: usize = 112;
+/// These are the type and the code of an error.
+const FLOW_MOD_FAILED: u16 = 5;
+const TABLE_FULL: u16 = 1;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum FromSwitch {
     Hello {
         speaks_our_version: bool,
     },
+    /// The switch has refused a flow entry for lack of room.
+    TableFull,
     Error {
         kind: u16,
         code: u16,
@@ -80,7 +85,10 @@ impl FromSwitch {
         Ok(match kind {
             kind::HELLO => Self::Hello { speaks_our_version: offers_our_version(version, bytes)? },
             _ if version != VERSION => return Err(Malformed::Version(version)),
-            kind::ERROR => Self::Error { kind: bytes.try_get_u16()?, code: bytes.try_get_u16()? },
+            kind::ERROR => match [bytes.try_get_u16()?, bytes.try_get_u16()?] {
+                [FLOW_MOD_FAILED, TABLE_FULL] => Self::TableFull,
+                [kind, code] => Self::Error { kind, code },
+            },
             kind::ECHO_REQUEST => Self::EchoRequest { transaction, data: bytes.to_vec() },
             kind::FEATURES_REPLY => Self::Features(bytes.try_get_u64()?),
             kind::PACKET_IN => decode_packet_in(bytes)?,

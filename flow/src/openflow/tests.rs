@@ -94,7 +94,7 @@ proptest! {
     #[test]
     fn a_message_is_sent_with_its_true_length_or_not_at_all(length in 65_480..65_540usize, port: u32) {
         let mut bytes = Vec::new();
-        ToSwitch::PacketOut { port, frame: vec![0; length] }.encode(&mut bytes);
+        ToSwitch::PacketOut { ports: vec![port], frame: vec![0; length] }.encode(&mut bytes);
         match bytes.first_chunk() {
             Some(header) => prop_assert_eq!(message_length(header), Ok(bytes.len())),
             None => prop_assert!(length + 40 > 65_535),

@@ -40,7 +40,7 @@ pub enum ToSwitch {
         ports: Vec<PortNumber>,
     },
     PacketOut {
-        port: PortNumber,
+        ports: Vec<PortNumber>,
         frame: Vec<u8>,
     },
 }
@@ -123,8 +123,8 @@ impl ToSwitch {
                 encode_group_mod(*command, *id, ports, out);
                 kind::GROUP_MOD
             }
-            Self::PacketOut { port, frame } => {
-                let actions = encode_actions(&[Action::Output(*port)]);
+            Self::PacketOut { ports, frame } => {
+                let actions = encode_actions(&Vec::from_iter(ports.iter().copied().map(Action::Output)));
                 out.put_u32(ANY);
                 out.put_u32(CONTROLLER);
                 out.put_u16(actions.len() as u16);

@@ -50,8 +50,8 @@ impl Connection {
             return false;
         }
         let identity = KernelIdentity::of(self.fd);
-        if identity != self.identity {
-            self.marker.forget_refusal();
+        if let Some(new) = identity.filter(|_| identity != self.identity) {
+            self.marker.reset(&new);
         }
         self.identity = identity;
         self.tag = None;

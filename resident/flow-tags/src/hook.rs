@@ -1,16 +1,9 @@
 //! Stands in for a function without knowing its signature, which for MPI's functions differs between libraries.
 //!
-//! A stand-in saves the argument registers, calls its hook, restores them, and jumps to the real function. So it
+//! A stand-in saves the argument registers, calls its hook, restores them, and jumps to where that says. So it
 //! leaves no frame on the stack. It does not save vector registers, and suits only functions that take none.
 
-use crate::symbols::RealFunction;
-use std::{arch::naked_asm, ffi::c_void};
-
-/// What one stand-in does before the real function runs.
-pub struct Hook {
-    pub real: RealFunction,
-    pub before: fn(&Frame),
-}
+use std::arch::naked_asm;
 
 /// The top of the stack while a hook runs. The caller's further arguments follow it.
 #[repr(C)]
@@ -20,6 +13,7 @@ struct SavedRegisters {
 }
 
 /// The call that a hook has intercepted.
+#[repr(transparent)]
 pub struct Frame(*const SavedRegisters);
 
 impl Frame {
@@ -50,19 +44,18 @@ impl Frame {
     }
 }
 
-/// Exports a function called `$name` that runs `$before` and then the real function. Gives its [`Hook`].
+/// Exports a function called `$name`. `$hook` is an `extern "C"` function that takes a [`Frame`], and returns the
+/// address of the real function.
 macro_rules! stand_in {
-    ($name:expr, $before:expr) => {{
-        static HOOK: $crate::hook::Hook =
-            $crate::hook::Hook { real: $crate::symbols::RealFunction::new(concat!($name, "\0")), before: $before };
-
-        #[unsafe(naked)]
-        #[unsafe(export_name = $name)]
-        unsafe extern "C" fn stand_in() {
-            std::arch::naked_asm!("lea r11, [rip + {}]", "jmp {}", sym HOOK, sym $crate::hook::enter)
-        }
-        &HOOK
-    }};
+    ($name:expr, $hook:path) => {
+        const _: () = {
+            #[unsafe(naked)]
+            #[unsafe(export_name = $name)]
+            unsafe extern "C" fn stand_in() {
+        std::arch::naked_asm!("lea r11, [rip + {}]", "jmp {}", sym $hook, sym $crate::hook::enter)
+            }
+        };
+    };
 }
 
 /// The code that all stand-ins share. `r11` holds the address of the hook.
@@ -70,22 +63,13 @@ macro_rules! stand_in {
 pub unsafe extern "C" fn enter() {
     naked_asm!(
         "push r9; push r8; push rcx; push rdx; push rsi; push rdi",
-        "mov rdi, r11",
-        "mov rsi, rsp",
+        "mov rdi, rsp",
         // A call needs the stack aligned to 16 bytes.
         "push rax",
-        "call {run}",
+        "call r11",
         "mov r11, rax",
         "pop rax",
         "pop rdi; pop rsi; pop rdx; pop rcx; pop r8; pop r9",
         "jmp r11",
-        run = sym run,
     )
-}
-
-/// Runs the hook, and returns the real function.
-extern "C" fn run(hook: &Hook, registers: *const SavedRegisters) -> *mut c_void {
-    let real = hook.real.get();
-    (hook.before)(&Frame(registers));
-    real
 }

@@ -10,6 +10,7 @@ mod connection;
 mod introduction;
 mod marker;
 mod mpi;
+mod mpi_function;
 mod rank;
 mod sockets;
 mod symbols;

@@ -4,8 +4,8 @@ use crate::sys;
 use ckpt_abi::flow::{Declaration, Primitive, Tag};
 use socket2::{Domain, Socket, Type};
 use std::{
-    io,
-    net::{IpAddr, SocketAddr},
+    fs, io,
+    net::{IpAddr, Ipv6Addr, SocketAddr},
     os::fd::RawFd,
     time::Duration,
 };
@@ -42,12 +42,19 @@ impl KernelIdentity {
         address
     }
 
-    /// A tag takes the place of the router's address, which the switches could not put back. IPv4 has `MSG_DONTROUTE`
-    /// to tell.
+    /// A tag would take the place of the router's address, which the switches could not put back. IPv4 has
+    /// `MSG_DONTROUTE` to tell. The list comes from the kernel, since a job's `getifaddrs` gives known addresses.
     fn is_behind_ipv6_router(&self) -> bool {
         let (IpAddr::V6(local), IpAddr::V6(peer)) = (self.local, self.peer.ip()) else { return false };
-        local.segments()[..4] != peer.segments()[..4]
+        !is_in_subnet(peer, local, &fs::read_to_string("/proc/net/if_inet6").unwrap_or_default())
     }
+}
+
+/// Each line of `addresses` has an address, an interface's index and a prefix length, all in hexadecimal.
+fn is_in_subnet(peer: Ipv6Addr, local: Ipv6Addr, addresses: &str) -> bool {
+    let line = addresses.lines().find(|line| line.starts_with(&format!("{:032x}", local.to_bits())));
+    let prefix_length = line.and_then(|line| u32::from_str_radix(line.split_whitespace().nth(2)?, 16).ok());
+    prefix_length.is_some_and(|length| (peer.to_bits() ^ local.to_bits()).leading_zeros() >= length)
 }
 
 /// The sockets from which a process sends declarations, for IPv4 and for IPv6.
@@ -79,19 +86,21 @@ fn open(peer: SocketAddr) -> io::Result<Socket> {
 pub struct Marker {
     /// When a declaration last met no tagger.
     refused_at: Option<Duration>,
+    is_behind_router: bool,
     /// What the socket's DSCP bits say, if they are set.
     in_dscp: Option<Primitive>,
 }
 
 impl Marker {
-    /// Has the next tag offered to a tagger, whatever became of the last.
-    pub fn forget_refusal(&mut self) {
+    /// Starts afresh, for a connection that is new to the kernel.
+    pub fn reset(&mut self, identity: &KernelIdentity) {
         self.refused_at = None;
+        self.is_behind_router = identity.is_behind_ipv6_router();
     }
 
     pub fn mark(&mut self, fd: RawFd, identity: &KernelIdentity, tag: Tag, link: &mut TaggerLink, now: Duration) {
         let may_have_tagger = self.refused_at.is_none_or(|then| now.abs_diff(then) >= RETRY_INTERVAL);
-        if may_have_tagger && !identity.is_behind_ipv6_router() {
+        if may_have_tagger && !self.is_behind_router {
             let declaration = Declaration { cookie: identity.cookie, unsent: sys::unsent_bytes(fd), tag };
             if link.declare(declaration, identity.peer) {
                 self.refused_at = None;
@@ -114,5 +123,17 @@ impl Marker {
             SocketAddr::V4(_) => socket.set_tos_v4(class),
             SocketAddr::V6(_) => socket.set_tclass_v6(class),
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_subnet_is_as_long_as_the_kernel_says() {
+        let addresses = "fd77000000000000000000000001000b 02 70 00 82     eth0\n";
+        let is_near = |peer: &str| is_in_subnet(peer.parse().unwrap(), "fd77::1:b".parse().unwrap(), addresses);
+        assert_eq!(["fd77::1:ffff", "fd77::2:b"].map(is_near), [true, false]);
     }
 }

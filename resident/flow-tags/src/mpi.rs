@@ -4,15 +4,11 @@
 //! such as `MPI_Wait`, are not, so what leaves during them counts for the call before. Nor are `MPI_Init` and the
 //! other names by which programs ask whether they have MPI.
 
-use crate::symbols;
+use crate::{hook::Frame, mpi_function::MpiFunction, symbols::c_string};
 use ckpt_abi::flow::{Primitive, Tag};
 use std::{
     cell::Cell,
-    ffi::c_void,
-    sync::{
-        OnceLock,
-        atomic::{AtomicU16, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU16, Ordering::Relaxed},
 };
 
 /// An MPI call, as far as a tag describes it.
@@ -37,23 +33,28 @@ pub fn latest_call() -> Call {
     })
 }
 
-fn note_call(primitive: Primitive, handle: Option<usize>) {
-    let communicator = handle.map_or(Tag::NO_COMMUNICATOR, |handle| communicator_number(fortran_handle(handle)));
+fn note_call(primitive: Primitive, communicator: u8) {
     OF_THIS_THREAD.set(Some(Call { primitive, communicator }));
     OF_ANY_THREAD.store(u16::from_be_bytes([primitive as u8, communicator]), Relaxed);
 }
 
-/// Does as `MPI_Comm_c2f`. Where that is no function, as in MPICH, C and Fortran have the same handles.
-fn fortran_handle(handle: usize) -> u32 {
-    type Convert = unsafe extern "C" fn(usize) -> u32;
-    static CONVERT: OnceLock<Option<Convert>> = OnceLock::new();
-    // SAFETY: the function takes a handle and returns an integer.
-    let as_function = |address| unsafe { std::mem::transmute::<*mut c_void, Convert>(address) };
-    match CONVERT.get_or_init(|| symbols::find(c"PMPI_Comm_c2f").map(as_function)) {
-        // SAFETY: the program has passed this handle as a communicator.
-        Some(convert) => unsafe { convert(handle) },
-        None => handle as u32,
-    }
+/// Notes a call whose communicator, if it has one, is the argument at `position`. Returns the real function.
+fn intercept(function: &MpiFunction, call: Frame, primitive: Primitive, position: Option<usize>) -> usize {
+    /// `MPI_COMM_WORLD` in the ABI of MPI 5.
+    const STANDARD_WORLD: u32 = 0x101;
+    let definition = function.definition_for(&call);
+    // SAFETY: the MPI standard gives the function a communicator at that position.
+    let handle = position.map(|position| unsafe { call.argument(position) });
+    let communicator = match (handle, definition.to_fortran) {
+        (None, _) => Tag::NO_COMMUNICATOR,
+        // SAFETY: the program has passed this handle to the same library as a communicator.
+        (Some(handle), Some(to_fortran)) => communicator_number(unsafe { to_fortran(handle) }),
+        (Some(handle), None) if handle as u32 == STANDARD_WORLD => 0,
+        // In MPICH, C and Fortran have the same handles.
+        (Some(handle), None) => communicator_number(handle as u32),
+    };
+    note_call(primitive, communicator);
+    definition.address
 }
 
 /// Open MPI's handles count from 0 for the world. MPICH's have their kind in the top two bits, and an index below.
@@ -66,55 +67,70 @@ fn communicator_number(fortran_handle: u32) -> u8 {
     number.checked_sub(1).map_or(0, |others| (others % 254) as u8 + 1)
 }
 
-/// Each row has a primitive, the position of the communicator among the arguments, and the functions. A `+` adds the
-/// form for large counts.
-macro_rules! mpi_functions {
-    ($($primitive:ident, $position:expr => $($name:ident $(+ $large:ident)?),+;)+) => {$(
+/// Exports one function under its `MPI_` and its `PMPI_` name. With the positions of its counts, also their `_c` forms.
+macro_rules! mpi_function {
+    ($primitive:ident, $position:expr, $name:ident, $counts:tt) => {
+        mpi_function!(@forms $primitive, $position, concat!("MPI_", stringify!($name)), $counts);
+        mpi_function!(@forms $primitive, $position, concat!("PMPI_", stringify!($name)), $counts);
+    };
+    (@forms $primitive:ident, $position:expr, $name:expr, []) => {
+        mpi_function!(@export $primitive, $position, $name, None);
+    };
+    (@forms $primitive:ident, $position:expr, $name:expr, $counts:tt) => {
+        mpi_function!(@export $primitive, $position, $name, None);
+        mpi_function!(@export $primitive, $position, concat!($name, "_c"), Some((c_string(concat!($name, "\0")), &$counts)));
+    };
+    (@export $primitive:ident, $position:expr, $name:expr, $plain_form:expr) => {
         const _: () = {
-            fn before(frame: &crate::hook::Frame) {
-                let position: Option<usize> = $position;
-                // SAFETY: the MPI standard gives each function of the row a communicator there.
-                note_call(Primitive::$primitive, position.map(|position| unsafe { frame.argument(position) }));
+            static FUNCTION: MpiFunction = MpiFunction::new(c_string(concat!($name, "\0")), $plain_form);
+            extern "C" fn hook(call: Frame) -> usize {
+                intercept(&FUNCTION, call, Primitive::$primitive, $position)
             }
-            $(
-                let _ = stand_in!(concat!("MPI_", stringify!($name)), before);
-                let _ = stand_in!(concat!("PMPI_", stringify!($name)), before);
-                $(
-                    let _ = stand_in!(concat!("MPI_", stringify!($name), "_", stringify!($large)), before);
-                    let _ = stand_in!(concat!("PMPI_", stringify!($name), "_", stringify!($large)), before);
-                )?
-            )+
+            stand_in!($name, hook);
         };
-    )+};
+    };
+}
+
+/// Each row has a primitive, the positions of the communicator and of the counts among the arguments, and the
+/// functions. Those with arrays of counts list none, as their plain forms could not stand in for their `_c` forms.
+macro_rules! mpi_functions {
+    ($($primitive:ident, $position:expr, $counts:tt => $($name:ident),+;)+) => {
+        $($(mpi_function!($primitive, $position, $name, $counts);)+)+
+    };
 }
 
 mpi_functions! {
-    Send, Some(5) => Send+c, Bsend+c, Ssend+c, Rsend+c, Recv+c, Isend+c, Ibsend+c, Issend+c, Irsend+c, Irecv+c;
-    Send, Some(7) => Sendrecv_replace+c;
-    Send, Some(10) => Sendrecv+c;
-    Send, None => Mrecv+c, Imrecv+c, Start, Startall;
-    Barrier, Some(0) => Barrier, Ibarrier;
-    Bcast, Some(4) => Bcast+c, Ibcast+c;
-    Reduce, Some(6) => Reduce+c, Ireduce+c;
-    Allreduce, Some(5) => Allreduce+c, Iallreduce+c;
-    Gather, Some(7) => Gather+c, Igather+c;
-    Gather, Some(8) => Gatherv+c, Igatherv+c;
-    Allgather, Some(6) => Allgather+c, Iallgather+c;
-    Allgather, Some(7) => Allgatherv+c, Iallgatherv+c;
-    Scatter, Some(7) => Scatter+c, Iscatter+c;
-    Scatter, Some(8) => Scatterv+c, Iscatterv+c;
-    Alltoall, Some(6) => Alltoall+c, Ialltoall+c;
-    Alltoall, Some(8) => Alltoallv+c, Ialltoallv+c, Alltoallw+c, Ialltoallw+c;
-    ReduceScatter, Some(5) => Reduce_scatter+c, Ireduce_scatter+c, Reduce_scatter_block+c, Ireduce_scatter_block+c;
-    Scan, Some(5) => Scan+c, Iscan+c, Exscan+c, Iexscan+c;
-    Neighbor, Some(6) => Neighbor_allgather+c, Ineighbor_allgather+c, Neighbor_alltoall+c, Ineighbor_alltoall+c;
-    Neighbor, Some(7) => Neighbor_allgatherv+c, Ineighbor_allgatherv+c;
-    Neighbor, Some(8) => Neighbor_alltoallv+c, Ineighbor_alltoallv+c, Neighbor_alltoallw+c, Ineighbor_alltoallw+c;
-    Rma, None => Put+c, Get+c, Accumulate+c, Get_accumulate+c, Rput+c, Rget+c, Raccumulate+c, Rget_accumulate+c;
-    Rma, None => Fetch_and_op, Compare_and_swap, Win_fence, Win_post, Win_start, Win_lock, Win_lock_all;
-    Other, Some(0) => Comm_dup, Comm_idup, Comm_split, Comm_split_type, Comm_create, Comm_create_group, Cart_create;
-    Other, Some(0) => File_open;
-    Other, None => File_close, File_read_all+c, File_read_at_all+c, File_write_all+c, File_write_at_all+c;
+    Send, Some(5), [1] => Send, Bsend, Ssend, Rsend, Recv, Isend, Ibsend, Issend, Irsend, Irecv;
+    Send, Some(7), [1] => Sendrecv_replace;
+    Send, Some(10), [1, 6] => Sendrecv;
+    Send, None, [1] => Mrecv, Imrecv;
+    Send, None, [] => Start, Startall;
+    Barrier, Some(0), [] => Barrier, Ibarrier;
+    Bcast, Some(4), [1] => Bcast, Ibcast;
+    Reduce, Some(6), [2] => Reduce, Ireduce;
+    Allreduce, Some(5), [2] => Allreduce, Iallreduce;
+    Gather, Some(7), [1, 4] => Gather, Igather;
+    Gather, Some(8), [] => Gatherv, Igatherv;
+    Allgather, Some(6), [1, 4] => Allgather, Iallgather;
+    Allgather, Some(7), [] => Allgatherv, Iallgatherv;
+    Scatter, Some(7), [1, 4] => Scatter, Iscatter;
+    Scatter, Some(8), [] => Scatterv, Iscatterv;
+    Alltoall, Some(6), [1, 4] => Alltoall, Ialltoall;
+    Alltoall, Some(8), [] => Alltoallv, Ialltoallv, Alltoallw, Ialltoallw;
+    ReduceScatter, Some(5), [2] => Reduce_scatter_block, Ireduce_scatter_block;
+    ReduceScatter, Some(5), [] => Reduce_scatter, Ireduce_scatter;
+    Scan, Some(5), [2] => Scan, Iscan, Exscan, Iexscan;
+    Neighbor, Some(6), [1, 4] => Neighbor_allgather, Ineighbor_allgather, Neighbor_alltoall, Ineighbor_alltoall;
+    Neighbor, Some(7), [] => Neighbor_allgatherv, Ineighbor_allgatherv;
+    Neighbor, Some(8), [] => Neighbor_alltoallv, Ineighbor_alltoallv, Neighbor_alltoallw, Ineighbor_alltoallw;
+    Rma, None, [1, 5] => Put, Get, Accumulate, Rput, Rget, Raccumulate;
+    Rma, None, [1, 4, 8] => Get_accumulate, Rget_accumulate;
+    Rma, None, [] => Fetch_and_op, Compare_and_swap, Win_fence, Win_post, Win_start, Win_lock, Win_lock_all;
+    Other, Some(0), [] => Comm_dup, Comm_idup, Comm_split, Comm_split_type, Comm_create, Comm_create_group;
+    Other, Some(0), [] => Cart_create, File_open;
+    Other, None, [2] => File_read_all, File_write_all;
+    Other, None, [3] => File_read_at_all, File_write_at_all;
+    Other, None, [] => File_close;
 }
 
 #[cfg(test)]
@@ -130,9 +146,9 @@ mod tests {
     #[test]
     fn a_thread_keeps_its_own_call_and_one_with_none_gets_the_latest() {
         let on_new_thread = |work: fn() -> Call| std::thread::spawn(work).join().unwrap().primitive;
-        note_call(Primitive::Bcast, None);
+        note_call(Primitive::Bcast, 0);
         on_new_thread(|| {
-            note_call(Primitive::Scan, None);
+            note_call(Primitive::Scan, 0);
             latest_call()
         });
         assert_eq!(latest_call().primitive, Primitive::Bcast);

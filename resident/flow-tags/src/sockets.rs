@@ -5,12 +5,13 @@
 use crate::{
     hook::Frame,
     rank::Rank,
-    symbols::{RealFunction, is_in_mpi_library},
+    symbols::{RealFunction, c_string, is_in_mpi_library},
     sys,
 };
-use libc::{c_int, c_void, sockaddr, socklen_t};
+use libc::{c_int, sockaddr, socklen_t};
 use std::{
     arch::naked_asm,
+    cell::Cell,
     sync::{
         Mutex, PoisonError,
         atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
@@ -26,27 +27,42 @@ static WATCHED: [AtomicU64; MAX_DESCRIPTORS / 64] = [const { AtomicU64::new(0) }
 static OWNER: AtomicU32 = AtomicU32::new(0);
 static RANK: Mutex<Option<Rank>> = Mutex::new(None);
 
-static ACCEPT4: RealFunction = RealFunction::new("accept4\0");
-static ACCEPT: RealFunction = RealFunction::new("accept\0");
+static ACCEPT4: RealFunction = RealFunction::new(c"accept4");
+static ACCEPT: RealFunction = RealFunction::new(c"accept");
 
 #[used]
 #[unsafe(link_section = ".init_array")]
 static AT_START: extern "C" fn() = find_real_functions;
 
+/// Exports a function that runs `$before` and then the real one. Gives its [`RealFunction`].
+macro_rules! preceded_by {
+    ($name:literal, $before:ident) => {{
+        static REAL: RealFunction = RealFunction::new(c_string(concat!($name, "\0")));
+        extern "C" fn hook(call: Frame) -> usize {
+            $before(&call);
+            REAL.get()
+        }
+        stand_in!($name, hook);
+        &REAL
+    }};
+}
+
 /// Looking a function up is not safe in a signal handler or after `vfork`, so that is done at the start.
 extern "C" fn find_real_functions() {
-    let hooks = [
-        stand_in!("listen", before_listen),
-        stand_in!("connect", before_connect),
-        stand_in!("close", before_close),
-        stand_in!("write", before_write),
-        stand_in!("writev", before_write),
-        stand_in!("send", before_write),
-        stand_in!("sendto", before_write),
-        stand_in!("sendmsg", before_write),
+    let functions = [
+        preceded_by!("listen", before_listen),
+        preceded_by!("connect", before_connect),
+        preceded_by!("close", before_close),
+        preceded_by!("write", before_write),
+        preceded_by!("writev", before_write),
+        preceded_by!("send", before_write),
+        preceded_by!("sendto", before_write),
+        preceded_by!("sendmsg", before_write),
+        &ACCEPT,
+        &ACCEPT4,
     ];
-    for real in hooks.iter().map(|hook| &hook.real).chain([&ACCEPT, &ACCEPT4]) {
-        real.get();
+    for function in functions {
+        function.get();
     }
 }
 
@@ -67,7 +83,7 @@ fn before_write(frame: &Frame) {
 
 fn before_close(frame: &Frame) {
     let fd = frame.descriptor();
-    if is_watched(fd) && OWNER.load(Relaxed) == std::process::id() {
+    if is_watched(fd) {
         set_watched(fd, false);
         with_rank(|rank| rank.remove(fd));
     }
@@ -96,7 +112,7 @@ unsafe extern "C" fn accept4_for_caller(
 ) -> c_int {
     type Real = unsafe extern "C" fn(c_int, *mut sockaddr, *mut socklen_t, c_int) -> c_int;
     // SAFETY: this is the real function's signature, and the arguments are the caller's.
-    let fd = unsafe { std::mem::transmute::<*mut c_void, Real>(ACCEPT4.get())(listener, peer, length, flags) };
+    let fd = unsafe { std::mem::transmute::<usize, Real>(ACCEPT4.get())(listener, peer, length, flags) };
     watch_if_mpis(fd, caller, |rank, fd| rank.add_connection(fd, true));
     fd
 }
@@ -109,7 +125,7 @@ unsafe extern "C" fn accept_for_caller(
 ) -> c_int {
     type Real = unsafe extern "C" fn(c_int, *mut sockaddr, *mut socklen_t) -> c_int;
     // SAFETY: this is the real function's signature, and the arguments are the caller's.
-    let fd = unsafe { std::mem::transmute::<*mut c_void, Real>(ACCEPT.get())(listener, peer, length) };
+    let fd = unsafe { std::mem::transmute::<usize, Real>(ACCEPT.get())(listener, peer, length) };
     watch_if_mpis(fd, caller, |rank, fd| rank.add_connection(fd, true));
     fd
 }
@@ -127,11 +143,19 @@ fn watch_if_mpis(fd: c_int, caller: usize, add: impl FnOnce(&mut Rank, c_int)) {
     }
 }
 
+/// Does nothing in a signal handler that has interrupted this function, such as one that calls `MPI_Abort`.
 fn with_rank(work: impl FnOnce(&mut Rank)) {
+    thread_local! {
+        static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
+    }
+    if IS_INSIDE.replace(true) {
+        return;
+    }
     sys::invisibly(|| {
         let mut rank = RANK.lock().unwrap_or_else(PoisonError::into_inner);
         work(rank.get_or_insert_with(Rank::new));
     });
+    IS_INSIDE.set(false);
 }
 
 fn bit_of(fd: c_int) -> Option<(&'static AtomicU64, u64)> {
@@ -140,7 +164,7 @@ fn bit_of(fd: c_int) -> Option<(&'static AtomicU64, u64)> {
 }
 
 fn is_watched(fd: c_int) -> bool {
-    bit_of(fd).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
+    bit_of(fd).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0) && OWNER.load(Relaxed) == std::process::id()
 }
 
 fn set_watched(fd: c_int, is_watched: bool) {

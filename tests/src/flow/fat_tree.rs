@@ -111,9 +111,7 @@ impl FatTree {
     }
 
     pub fn install_taggers(&self) {
-        for node in &self.nodes {
-            node.command("ckpt flow tagger install eth0").as_root().run().assert_success();
-        }
+        self.nodes.iter().for_each(super::install_tagger);
     }
 
     /// Starts a controller as the cluster's user, and returns once it knows the whole tree.

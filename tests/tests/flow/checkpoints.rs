@@ -1,7 +1,7 @@
 //! Tags and routes across checkpoints, restarts and moves.
 
 use crate::{MPI_ON_SPINE1, bytes_in_dscp, bytes_tagged, go_to, start, wait_for_traffic_on};
-use ckpt_abi::flow::{Primitive, Tag};
+use ckpt_abi::flow::{Primitive, Tag, VARIABLE};
 use ckpt_tests::{
     Cluster, Job, Mpi, Steps,
     flow::{FatTree, Sniffer},
@@ -90,4 +90,19 @@ fn partner_copies_and_a_moves_pages_keep_off_the_spine_that_mpi_uses() {
     assert!(pages > MEMORY && mpis < pages / 20, "{mpis} and {pages} bytes");
     cluster.release();
     job.wait().assert_checksum(&app.checksum(2));
+}
+
+#[test]
+fn a_job_that_was_launched_without_tags_is_told_that_it_stays_so() {
+    let cluster = Cluster::new(0);
+    let app = Steps::new(Mpi::None);
+    cluster.hold_at(0);
+    let mut job = cluster.command(&format!("ckpt run {app}")).env(VARIABLE, "1").start();
+    cluster.checkpoint_at(&mut job, 1);
+    cluster.crash(job);
+    cluster.release();
+    for option in ["--resume", "--ckpoint-num 0"] {
+        let outcome = cluster.run(&format!("ckpt run --flow-tags {option} {app}"));
+        outcome.assert_success().assert_stderr("the job goes on without flow tags");
+    }
 }

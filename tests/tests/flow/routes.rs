@@ -3,7 +3,7 @@
 use crate::{MPI_ON_SPINE1, start, wait_for_traffic_on};
 use ckpt_tests::{
     Cluster, Job, Mpi, Steps,
-    flow::{FatTree, TreeOptions},
+    flow::{FatTree, TreeOptions, install_tagger},
     program, wait_until,
 };
 use serde_json::Value;
@@ -103,4 +103,31 @@ fn the_controller_refuses_bad_settings_and_reads_them_as_any_editor_saves_them()
         .run("ckpt flow controller --listen [::1]:7000")
         .assert_code(125)
         .assert_stderr("cannot listen on [::1]:7000");
+}
+
+#[test]
+fn a_switch_with_less_room_than_the_limit_makes_the_controller_lower_it() {
+    let cluster = Cluster::new(4);
+    let (tree, mut controller) = FatTree::with_taggers(&cluster, 4, "max_flows = 256");
+    tree.shell(
+        "ovs-vsctl -- --id=@small create Flow_Table flow_limit=12 overflow_policy=refuse \
+         -- set bridge leaf1 flow_tables:1=@small flow_tables:2=@small",
+    );
+    let app = Steps::new(Mpi::OpenMpi4).with("--pattern all --message-kib 4");
+    let mut job = start(&cluster, "-hosts node1,node2,node3,node4", &app);
+    controller.wait_for_stderr("max_flows is lowered to 64");
+    cluster.release();
+    job.wait().assert_checksum(&app.checksum(4));
+}
+
+#[test]
+fn hosts_that_share_a_port_through_an_ordinary_bridge_get_each_others_tagged_packets() {
+    let cluster = Cluster::new(4);
+    let _network = FatTree::with_taggers(&cluster, 2, "");
+    for node in ["node3", "node4"].map(|name| cluster.host(name)) {
+        node.root_shell("ethtool --offload eth0 tx off");
+        install_tagger(&node);
+    }
+    let app = Steps::new(Mpi::OpenMpi4);
+    cluster.run(&format!("ckpt run --flow-tags -hosts node2,node3,node4 {app}")).assert_checksum(&app.checksum(3));
 }

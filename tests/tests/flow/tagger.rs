@@ -1,7 +1,11 @@
 //! `ckpt flow tagger`, and the rules of its BPF program.
 
 use ckpt_abi::flow::{Declaration, Primitive, Tag};
-use ckpt_tests::{Cluster, Host, Job, flow::Sniffer, wait_until};
+use ckpt_tests::{
+    Cluster, Host, Job,
+    flow::{Sniffer, make_hub},
+    wait_until,
+};
 use std::process::Stdio;
 
 /// Connects to the port that the test listens on, prints the socket's cookie, and sends each line of its input.
@@ -39,10 +43,7 @@ fn only_its_owner_can_tag_a_connection_and_unsent_bytes_keep_their_tag() {
     let cluster = Cluster::new(2);
     let node = cluster.host("node1");
     as_root(&node, "install eth0").assert_success();
-    // This stands in for the last switch, which puts the real address back.
-    cluster.host("node2").root_shell(
-        "nft 'table netdev last_hop { chain in { type filter hook ingress device eth0 priority 0; meta pkttype other meta pkttype set host; }; }'",
-    );
+    make_hub(&cluster, &["node2"]);
     let mut listener = cluster.host("node2").command("/usr/bin/python3 -c").arg(LISTENER).start();
     listener.wait_for_stdout("ready");
     let mut sender = node.command("/usr/bin/python3 -c").arg(SENDER).stdin(Stdio::piped()).start();

@@ -3,9 +3,9 @@
 use crate::{bytes_in_dscp, bytes_tagged};
 use ckpt_abi::flow::{LIBRARY, Primitive, Primitive::*, Tag};
 use ckpt_tests::{
-    Cluster, ClusterOptions, Mpi, Outcome,
-    flow::{FatTree, Sniffer, Stream},
-    for_each_library, program, require,
+    Cluster, ClusterOptions, HostOptions, Mpi, Outcome,
+    flow::{FatTree, Sniffer, Stream, install_tagger},
+    for_each_library, program, program_with, require,
 };
 
 /// Each of the programs' large calls sends at least this much from one host to the other.
@@ -122,4 +122,34 @@ fn a_job_that_does_not_ask_has_neither_the_library_nor_marks() {
     assert!(streams.iter().any(|stream| stream.payload_bytes >= LEAST_BYTES));
     let is_marked = |stream: &&Stream| stream.tag.is_some() || Primitive::from_dscp(stream.dscp).is_some();
     assert_eq!(streams.iter().filter(is_marked).count(), 0, "{streams:#?}");
+}
+
+#[test]
+fn an_interpreters_modules_each_reach_their_own_mpi_even_by_a_form_that_it_lacks() {
+    require!(Mpi::Mpich3);
+    let cluster = Cluster::new(2);
+    let stubs = program_with("stubs", Mpi::None, &["-shared", "-fPIC", "-DSTUBS"]);
+    let real = program_with("stubs", Mpi::Mpich3, &["-shared", "-fPIC"]);
+    let script = format!(
+        "from ctypes import CDLL\nmodules = CDLL({stubs:?}), CDLL({real:?})\nprint([m.broadcast() for m in modules])"
+    );
+    cluster.write("job.py", script);
+    let (outcome, by_host) = sniff(&cluster, "ckpt run --flow-tags -hosts node1,node2 /usr/bin/python3 job.py");
+    assert_eq!(outcome.stdout, "[43, 44]\n[43, 44]\n");
+    assert!(bytes_in_dscp(&by_host.concat(), Bcast) > 0);
+}
+
+#[test]
+fn connections_through_a_router_get_dscp_and_no_tag() {
+    require!(Mpi::Mpich5);
+    for ipv6_only in [false, true] {
+        let cluster = Cluster::with(1, ClusterOptions { ipv6_only, ..Default::default() });
+        cluster.add_host("node2", HostOptions { subnet: 1, ..Default::default() });
+        for node in ["node1", "node2"] {
+            install_tagger(&cluster.host(node));
+        }
+        let line = format!("ckpt run --flow-tags -hosts node1,node2 {}", program("calls", Mpi::Mpich5));
+        let streams = sniff(&cluster, &line).1.concat();
+        assert!(bytes_in_dscp(&streams, Bcast) > 0 && streams.iter().all(|stream| stream.tag.is_none()));
+    }
 }

@@ -1,8 +1,8 @@
-//! The four experiments. Each compares a job with tags to the same job without.
+//! The experiments. Each compares a job with tags to the same job without.
 
 use ckpt_tests::{
     Cluster, Job, Mpi,
-    flow::{FatTree, Recording, TreeOptions},
+    flow::{FatTree, Recording, TreeOptions, install_tagger, make_hub},
     program,
 };
 use serde::Serialize;
@@ -74,8 +74,8 @@ pub fn alternate(rounds: u32, phase_seconds: f64) -> [Recording; 2] {
         reduce = { module = "pin", spine = "spine2" }"#,
     );
     let arguments = format!("alternate {rounds} {phase_seconds}");
-    let hosts = "-hosts node1,node2,node3,node4 -ppn 1 -n 8";
-    [false, true].map(|has_tags| Recording::of(&tree, start(&cluster, has_tags, hosts, &arguments)))
+    let hosts = format!("{FOUR_HOSTS} -n 8");
+    [false, true].map(|has_tags| Recording::of(&tree, start(&cluster, has_tags, &hosts, &arguments)))
 }
 
 /// Times 8-byte messages between two leaves. The baseline has static flows, and neither taggers nor a controller.
@@ -83,8 +83,24 @@ pub fn latency(pairs: u64) -> Comparison {
     let clusters = [Cluster::new(2), Cluster::new(2)];
     FatTree::new(&clusters[0], 2, TreeOptions::default()).install_static_flows();
     let _network = FatTree::with_taggers(&clusters[1], 2, "");
+    compare_latencies(&clusters, pairs, "latency 2000")
+}
+
+/// Does the same over a bridge in the kernel, which is fast enough to show what tags cost the hosts.
+pub fn latency_of_hosts(pairs: u64, changes_call: bool) -> Comparison {
+    const NODES: [&str; 2] = ["node1", "node2"];
+    let clusters = [Cluster::new(2), Cluster::new(2)];
+    clusters.iter().for_each(|cluster| make_hub(cluster, &NODES));
+    for node in NODES {
+        install_tagger(&clusters[1].host(node));
+    }
+    compare_latencies(&clusters, pairs, if changes_call { "latency 20000 changing" } else { "latency 20000" })
+}
+
+/// The job has tags on the second cluster.
+fn compare_latencies(clusters: &[Cluster; 2], pairs: u64, arguments: &str) -> Comparison {
     Comparison::of(pairs, |_, has_tags| {
-        let outcome = start(&clusters[usize::from(has_tags)], has_tags, "-hosts node1,node2", "latency 5000").wait();
+        let outcome = start(&clusters[usize::from(has_tags)], has_tags, "-hosts node1,node2", arguments).wait();
         outcome.assert_success().stdout.trim().parse().unwrap()
     })
 }

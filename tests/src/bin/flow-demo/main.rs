@@ -8,6 +8,8 @@ mod plot;
 use serde_json::json;
 use std::{fs, path::Path, process::ExitCode};
 
+const LATENCY_PAIRS: u64 = 21;
+
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let (is_short, folder) = match &arguments[..] {
@@ -22,7 +24,7 @@ fn main() -> ExitCode {
 
     let [ecmp, tags] = if is_short { experiments::alternate(1, 1.0) } else { experiments::alternate(3, 2.0) };
     plot::draw(&folder.join("spines.svg"), &[("ECMP", &ecmp), ("Flow tags", &tags)]).expect("cannot draw the plot");
-    let latency = experiments::latency(if is_short { 1 } else { 21 });
+    let latency = experiments::latency(if is_short { 1 } else { LATENCY_PAIRS });
     let mut result = json!({
         "bcast_share_spine1": tags.share("bcast", 0),
         "reduce_share_spine2": tags.share("reduce", 1),
@@ -32,6 +34,8 @@ fn main() -> ExitCode {
         "latency": latency,
     });
     if !is_short {
+        result["latency_of_hosts"] = json!(experiments::latency_of_hosts(LATENCY_PAIRS, false));
+        result["latency_of_hosts_changing_call"] = json!(experiments::latency_of_hosts(LATENCY_PAIRS, true));
         result["collision"] = json!(experiments::collision());
         result["partner_copy"] = json!(experiments::partner_copy());
     }
