@@ -12,11 +12,13 @@ umask 022
 
 holdings=(come_back::)
 tracking=()
+flow=(tagger::)
 cluster_tests=()
 left_out=()
 if [[ ${1:-} == --core ]]; then
     holdings=(come_back::system_v_semaphores)
     tracking=(no_write_is_missed)
+    flow=(tagger::install_and_remove)
     export CKPT_TRACKING_SEEDS=1
     cluster_tests=(a_job_on_nfs_4_outlives a_job_on_soft_roce)
     left_out=(--skip long::)
@@ -31,7 +33,8 @@ install_compilers
 build_for_tests
 export CKPT_BIN=$release/ckpt CKPT_TEST_DEADLINE=600 RUST_TEST_THREADS=1
 
-cargo test --workspace --locked --quiet --no-run --test guest_only --test holdings --test write_tracking --test guest_cluster
+cargo test --workspace --locked --quiet --no-run --test guest_only --test holdings --test write_tracking --test flow \
+    --test guest_cluster
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 
@@ -42,6 +45,7 @@ test_kernel() {
     cargo test --workspace --locked --test guest_only -- "${left_out[@]}"
     cargo test --workspace --locked --test holdings -- "${holdings[@]}"
     cargo test --workspace --locked --test write_tracking -- "${tracking[@]}"
+    cargo test --workspace --locked --test flow -- "${flow[@]}"
 }
 
 # Each guest uses one processor, so they run side by side.

@@ -3,13 +3,14 @@
 use crate::{MPI_ON_SPINE1, bytes_in_dscp, bytes_tagged, go_to, start, wait_for_traffic_on};
 use ckpt_abi::flow::{Primitive, Tag, VARIABLE};
 use ckpt_tests::{
-    Cluster, Job, Mpi, Steps,
+    Cluster, ClusterOptions, Job, Mpi, Steps,
     flow::{FatTree, Sniffer},
     for_each_library,
 };
 
 for_each_library! {
     tags_and_routes_follow_the_job: mpich5 = Mpich5, open_mpi4 = OpenMpi4;
+    tags_and_routes_follow_the_job_over_ipv6: mpich5 = Mpich5;
 }
 
 /// Waits until a whole message has left `host` with the tag of a send from one rank to the other.
@@ -25,7 +26,16 @@ fn wait_for_sends(cluster: &Cluster, job: &mut Job, host: &str, source: u16) {
 }
 
 fn tags_and_routes_follow_the_job(mpi: Mpi) {
-    let cluster = Cluster::new(4);
+    follow_a_job(mpi, ClusterOptions::default());
+}
+
+/// MPICH takes link-local addresses here.
+fn tags_and_routes_follow_the_job_over_ipv6(mpi: Mpi) {
+    follow_a_job(mpi, ClusterOptions { ipv6_only: true, ..Default::default() });
+}
+
+fn follow_a_job(mpi: Mpi, options: ClusterOptions) {
+    let cluster = Cluster::with(4, options);
     let (tree, _controller) = FatTree::with_taggers(&cluster, 4, MPI_ON_SPINE1);
     let app = Steps::new(mpi);
     let mut job = start(&cluster, "-hosts node1,node2", &app);

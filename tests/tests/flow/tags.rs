@@ -92,15 +92,6 @@ fn a_scripts_steps_an_interpreter_and_a_job_without_checkpoints_are_tagged() {
 }
 
 #[test]
-fn packets_of_ipv6_are_tagged_and_delivered() {
-    require!(Mpi::Mpich5);
-    let cluster = Cluster::with(2, ClusterOptions { ipv6_only: true, ..Default::default() });
-    let _network = FatTree::with_taggers(&cluster, 2, "");
-    let line = format!("ckpt run --flow-tags -hosts node1,node2 {}", program("calls", Mpi::Mpich5));
-    assert!(bytes_tagged(&sniff(&cluster, &line).1.concat(), Bcast) >= LEAST_BYTES);
-}
-
-#[test]
 fn without_a_tagger_the_primitive_is_in_dscp_and_a_notice_says_so() {
     let cluster = Cluster::new(2);
     let line = format!("ckpt run --flow-tags -hosts node1,node2 {}", program("calls", Mpi::OpenMpi4));
@@ -141,14 +132,15 @@ fn an_interpreters_modules_each_reach_their_own_mpi_even_by_a_form_that_it_lacks
 
 #[test]
 fn connections_through_a_router_get_dscp_and_no_tag() {
-    require!(Mpi::Mpich5);
+    require!(Mpi::OpenMpi5);
     for ipv6_only in [false, true] {
+        let mpi = if ipv6_only { Mpi::OpenMpi5 } else { Mpi::OpenMpi4 };
         let cluster = Cluster::with(1, ClusterOptions { ipv6_only, ..Default::default() });
         cluster.add_host("node2", HostOptions { subnet: 1, ..Default::default() });
         for node in ["node1", "node2"] {
             install_tagger(&cluster.host(node));
         }
-        let line = format!("ckpt run --flow-tags -hosts node1,node2 {}", program("calls", Mpi::Mpich5));
+        let line = format!("ckpt run --flow-tags -hosts node1,node2 {}", program("calls", mpi));
         let streams = sniff(&cluster, &line).1.concat();
         assert!(bytes_in_dscp(&streams, Bcast) > 0 && streams.iter().all(|stream| stream.tag.is_none()));
     }
