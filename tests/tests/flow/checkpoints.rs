@@ -1,6 +1,6 @@
 //! Tags and routes across checkpoints, restarts and moves.
 
-use crate::{MPI_ON_SPINE1, bytes_in_dscp, bytes_tagged, go_to, start, wait_for_traffic_on};
+use crate::{MPI_ON_SPINE1, bytes_in_dscp, go_to, start, wait_for_traffic_on};
 use ckpt_abi::flow::{Primitive, Tag, VARIABLE};
 use ckpt_tests::{
     Cluster, ClusterOptions, Job, Mpi, Steps,
@@ -14,15 +14,20 @@ for_each_library! {
 }
 
 /// Waits until a whole message has left `host` with the tag of a send from one rank to the other.
+/// Such a message must not have DSCP bits too, as it would if its rank had not noticed the tagger.
 #[track_caller]
 fn wait_for_sends(cluster: &Cluster, job: &mut Job, host: &str, source: u16) {
     let tag = Tag { primitive: Primitive::Send, communicator: 0, source, destination: 1 - source };
     let mut sniffer = Sniffer::on(&cluster.host(host));
     let mut streams = Vec::new();
     job.wait_for(&format!("{tag:?} from {host}"), |_| {
-        streams.extend(sniffer.take().into_iter().filter(|stream| stream.tag == Some(tag)));
-        (bytes_tagged(&streams, Primitive::Send) >= 256 << 10).then_some(())
+        streams.extend(sniffer.take().into_iter().filter(|stream| stream.tag.is_some()));
+        let bytes: usize =
+            streams.iter().filter(|stream| stream.tag == Some(tag)).map(|stream| stream.payload_bytes).sum();
+        (bytes >= 256 << 10).then_some(())
     });
+    let with_dscp: usize = streams.iter().filter(|stream| stream.dscp != 0).map(|stream| stream.payload_bytes).sum();
+    assert_eq!(with_dscp, 0, "{streams:?}");
 }
 
 fn tags_and_routes_follow_the_job(mpi: Mpi) {
@@ -73,6 +78,7 @@ fn a_job_goes_from_dscp_to_tags_and_back_as_its_hosts_have_taggers() {
     cluster.crash(job);
 
     let mut job = cluster.start("ckpt restart -hosts node3,node4");
+    go_to(&cluster, &mut job, 3);
     wait_for_sends(&cluster, &mut job, "node3", 0);
     assert!(!job.stderr().contains("DSCP"));
     cluster.run("ckpt move node3 node1").assert_success();

@@ -6,7 +6,7 @@ use serde_bytes::ByteBuf;
 use socket2::Socket;
 
 /// The level and name of each option that is saved.
-const SAVED_OPTIONS: [(c_int, c_int); 17] = [
+const SAVED_OPTIONS: [(c_int, c_int); 18] = [
     (SOL_SOCKET, libc::SO_REUSEADDR),
     (SOL_SOCKET, libc::SO_REUSEPORT),
     (SOL_SOCKET, libc::SO_RCVLOWAT),
@@ -15,6 +15,7 @@ const SAVED_OPTIONS: [(c_int, c_int); 17] = [
     (SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT),
     (SOL_IP, libc::IP_MTU_DISCOVER),
     (SOL_IP, libc::IP_RECVERR),
+    (SOL_IPV6, libc::IPV6_RECVERR),
     (SOL_IPV6, libc::IPV6_TCLASS),
     (SOL_TCP, libc::TCP_NODELAY),
     (SOL_TCP, libc::TCP_CONGESTION),
