@@ -49,7 +49,7 @@ stage() {
     install -D --strip -t "$bin" "$binaries/ckpt" "$binaries/restart"
     install -D -m 644 -t "$1/include" include/*
     install -D -m 644 -t "$share/doc/ckpt" README.md LICENSE
-    install -D -m 644 -t "$share/doc/ckpt/docs" docs/*.md
+    install -D -m 644 -t "$share/doc/ckpt/docs" docs/*.md docs/*.svg
 
     # Off the default PATH, so that the system's own launcher stays as it is.
     mkdir -p "$links"

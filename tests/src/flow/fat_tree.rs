@@ -74,7 +74,7 @@ impl FatTree {
         LEAVES.into_iter().chain(SPINES)
     }
 
-    /// Joins two ports through a hop that repeats each frame, and that can limit the rate or lose all.
+    /// Joins two ports. To limit their rate, it puts a hop between them that repeats each frame.
     ///
     /// All of the datapath's ports send through one socket, which a queue on one of them would fill. A mirrored frame
     /// no longer counts against that socket.
