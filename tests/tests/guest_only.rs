@@ -67,6 +67,21 @@ fn a_host_whose_pids_end_below_the_jobs_is_refused() {
 /// These are slow, and only the longer script runs them.
 mod long {
     use super::*;
+    use ckpt_tests::flow::{FatTree, TreeOptions};
+
+    #[test]
+    fn the_kernels_open_vswitch_routes_by_flow_tags() {
+        let cluster = Cluster::with(2, ClusterOptions { without_sshd: true, ..Default::default() });
+        let tree = FatTree::new(&cluster, 2, TreeOptions { is_in_kernel: true, ..Default::default() });
+        tree.install_taggers();
+        let _controller = tree.start_controller("primitives.default = { module = 'pin', spine = 'spine2' }");
+        let app = Steps::new(Mpi::OpenMpi4).with("--steps 4 --message-kib 4096");
+        let line = format!("ckpt run --no-ckpoint --flow-tags --launcher-exec test-rsh -hosts node1,node2 {app}");
+        let [first, second] = tree.spine_bytes_during(|| {
+            assert!(!cluster.run(&line).assert_checksum(&app.checksum(2)).stderr.contains("DSCP"));
+        });
+        assert!(second > 32 << 20 && first < second / 100, "{first} and {second} bytes");
+    }
 
     #[test]
     fn ranks_that_read_each_others_memory_are_refused_by_a_host_that_forbids_it() {

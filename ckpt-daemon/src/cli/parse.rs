@@ -76,11 +76,21 @@ pub fn parse(mut words: VecDeque<OsString>, variables: &Variables) -> Result<Par
     if let Some(name) = name.as_ref().filter(|&name| top.find_subcommand(name).is_none()) {
         bail!(suggestions::for_unknown_command(&top, &name.to_string_lossy()));
     }
-    let Some(command) = name.as_ref().filter(|&name| name != "help").and_then(|name| top.find_subcommand(name)) else {
+    let Some(mut command) = name.as_ref().filter(|&name| name != "help").and_then(|name| top.find_subcommand(name))
+    else {
         // Clap answers `help` and a missing command.
         let cli = parse_with_clap(top, None, &options, name.into_iter().chain(words))?;
         return Ok(Parsed { cli, given: options, programs: Vec::new(), as_mpiexec, srun });
     };
+
+    let mut names = Vec::from_iter(name);
+    while command.has_subcommands() {
+        options.extend(words::take_options(command, &mut words, &Origin::CommandLine)?);
+        let name = words.front().filter(|&name| name != "help");
+        let Some(below) = name.and_then(|name| command.find_subcommand(name)) else { break };
+        command = below;
+        names.extend(words.pop_front());
+    }
 
     let mut programs = Vec::new();
     if command.get_name() == "run" {
@@ -111,7 +121,7 @@ pub fn parse(mut words: VecDeque<OsString>, variables: &Variables) -> Result<Par
         from_variables.clear();
     }
     let options = words::overlay(command, options, from_variables);
-    let cli = parse_with_clap(top, name, &options, words)?;
+    let cli = parse_with_clap(top, names, &options, words)?;
     Ok(Parsed { cli, given: options, programs, as_mpiexec, srun })
 }
 
@@ -206,12 +216,12 @@ fn config_path(sections: &[Section], variables: &Variables) -> Option<PathBuf> {
 /// Has clap check and convert the options.
 fn parse_with_clap<T: FromArgMatches>(
     command: Command,
-    subcommand: Option<OsString>,
+    subcommands: impl IntoIterator<Item = OsString>,
     options: &[GivenOption],
     rest: impl IntoIterator<Item = OsString>,
 ) -> Result<T> {
     let words =
-        ["ckpt".into()].into_iter().chain(subcommand).chain(options.iter().map(GivenOption::canonical)).chain(rest);
+        ["ckpt".into()].into_iter().chain(subcommands).chain(options.iter().map(GivenOption::canonical)).chain(rest);
     let parsed = command.try_get_matches_from(words).and_then(|matches| T::from_arg_matches(&matches));
     parsed.map_err(|error| one_line_error(error, options))
 }

@@ -24,11 +24,11 @@ impl Proxy {
         }
     }
 
-    /// Says that tags will not show, for a job whose messages go over RDMA.
+    /// Says that tags will not show, for a job whose messages may go over RDMA.
     pub(super) fn warn_of_flow_tags_over_rdma(&self) {
         if flow_tags::are_on(&self.set_up.world) {
-            let text = "--flow-tags marks only TCP, and this job's messages go through libfabric's providers for RDMA; \
-                        to tag them, launch it with --ckpoint-network tcp";
+            let text = "--flow-tags marks only TCP, and this job's MPI library may use RDMA; \
+                        to have its messages tagged, launch it with --ckpoint-network tcp";
             self.uplink.send(&ToLauncher::Notice(text.into()));
         }
     }

@@ -163,7 +163,7 @@ impl Controller {
         self.connections.close_silent(now);
         for switch in self.connections.switches() {
             self.connections.send(switch, ToSwitch::PortStatsRequest);
-            if self.ticks % TICKS_PER_PORT_LIST == 0 {
+            if self.ticks.is_multiple_of(TICKS_PER_PORT_LIST) {
                 self.connections.send(switch, ToSwitch::PortsRequest);
             }
             self.discovery.expire_trunks(switch, now);

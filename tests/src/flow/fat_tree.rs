@@ -13,6 +13,8 @@ const FOLDERS: &str = "export OVS_RUNDIR=/run OVS_LOGDIR=/run OVS_DBDIR=/run OVS
 pub struct TreeOptions {
     /// The speed of each link between a leaf and a spine, if it is limited.
     pub link_mbits: Option<u32>,
+    /// Whether to use the kernel's datapath, which only guests have, and not the one in user space.
+    pub is_in_kernel: bool,
 }
 
 /// The bridges `leaf1`, `leaf2`, `spine1` and `spine2`, on a host of their own called `switches`.
@@ -40,7 +42,7 @@ impl FatTree {
             ports.push((leaf, node.name().to_owned()));
         }
         // The datapath in user space forwards a packet as it is, so its checksum must be filled in already.
-        for host in tree.nodes.iter().chain([&cluster.head()]) {
+        for host in tree.nodes.iter().chain([&cluster.head()]).filter(|_| !options.is_in_kernel) {
             host.root_shell("ethtool --offload eth0 tx off");
         }
         for (leaf, spine) in LEAVES.into_iter().flat_map(|leaf| SPINES.map(|spine| (leaf, spine))) {
@@ -54,7 +56,8 @@ impl FatTree {
             "ovsdb-tool create /run/conf.db
             ovsdb-server /run/conf.db --remote=punix:/run/db.sock --detach --log-file >/dev/null 2>&1",
         );
-        let settings = "datapath_type=netdev protocols=OpenFlow13 fail_mode=secure";
+        let datapath = if options.is_in_kernel { "system" } else { "netdev" };
+        let settings = format!("datapath_type={datapath} protocols=OpenFlow13 fail_mode=secure");
         let bridges = Self::bridges().map(|name| format!(" -- add-br {name} -- set bridge {name} {settings}"));
         let ports = ports.iter().map(|(bridge, port)| format!(" -- add-port {bridge} {port}"));
         tree.shell(&format!("ovs-vsctl --no-wait init{}", String::from_iter(bridges.chain(ports))));
@@ -122,12 +125,9 @@ impl FatTree {
         controller.wait_for_stderr("listening for OpenFlow 1.3 switches on 127.0.0.1:6653");
         self.switches.mark_processes_as_services();
         if self.shell("ovs-vsctl get-controller leaf1").is_empty() {
-            let connect = |bridge| {
-                format!(
-                    " -- set bridge {bridge} controller=@{bridge} -- --id=@{bridge} create controller \
-                     'target=\"tcp:127.0.0.1:6653\"' max_backoff=1000 connection_mode=out-of-band"
-                )
-            };
+            let settings = "max_backoff=1000 connection_mode=out-of-band";
+            let connect =
+                |name| format!(" -- set-controller {name} tcp:127.0.0.1:6653 -- set controller {name} {settings}");
             self.shell(&format!("ovs-vsctl{}", String::from_iter(Self::bridges().map(connect))));
         }
         controller.wait_for_stderr("switches: 4, links between them: 4");

@@ -83,8 +83,10 @@ fn a_job_goes_from_dscp_to_tags_and_back_as_its_hosts_have_taggers() {
     assert!(!job.stderr().contains("DSCP"));
     cluster.run("ckpt move node3 node1").assert_success();
     job.wait_for_stderr("node1: no tagger is installed");
-    let mut sniffer = Sniffer::on(&cluster.host("node1"));
-    job.wait_for("sends in DSCP", |_| (bytes_in_dscp(&sniffer.take(), Primitive::Send) > 0).then_some(()));
+    cluster.host("node4").command("ckpt flow tagger remove eth0").as_root().run().assert_success();
+    for mut sniffer in ["node1", "node4"].map(|node| Sniffer::on(&cluster.host(node))) {
+        job.wait_for("sends in DSCP", |_| (bytes_in_dscp(&sniffer.take(), Primitive::Send) > 0).then_some(()));
+    }
     wait_for_traffic_on(&tree, &mut job, 0);
     cluster.release();
     job.wait().assert_checksum(&app.checksum(2));

@@ -94,7 +94,10 @@ fn the_controller_refuses_bad_settings_and_reads_them_as_any_editor_saves_them()
         .run("ckpt flow controller --config typo.toml")
         .assert_code(125)
         .assert_stderr("typo.toml: \"broadcast\" is no primitive");
-    cluster.run("ckpt flow controller --config none.toml").assert_code(125).assert_stderr("none.toml: cannot read it");
+    cluster
+        .run("ckpt flow -q controller -config=none.toml")
+        .assert_code(125)
+        .assert_stderr("none.toml: cannot read it");
 
     cluster.write("windows.toml", b"\xef\xbb\xbf# caf\xe9\r\n[primitives]\r\nbcast.module = 'spread'");
     let mut controller = cluster.start("ckpt flow controller --config windows.toml --listen [::1]:7000");

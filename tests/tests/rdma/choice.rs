@@ -78,3 +78,11 @@ fn an_open_mpi_without_libfabric_runs_over_tcp() {
     let outcome = cluster.run(&format!("ckpt run {STAND_IN} {path} {TWO_HOSTS} {app}"));
     assert!(!outcome.assert_checksum(&app.checksum(2)).stderr.contains("libfabric's"));
 }
+
+#[test]
+fn a_job_with_flow_tags_is_told_that_they_mark_only_tcp() {
+    let cluster = Cluster::new(2);
+    let app = Steps::new(Mpi::OpenMpi4).with("--steps 2");
+    let outcome = cluster.run(&format!("ckpt run --flow-tags {STAND_IN} {TWO_HOSTS} {app}"));
+    outcome.assert_checksum(&app.checksum(2)).assert_stderr("--flow-tags marks only TCP");
+}

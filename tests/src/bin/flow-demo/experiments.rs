@@ -12,7 +12,7 @@ use std::{
 };
 
 /// The speed of the links between leaves and spines, where they are to be what limits a job.
-const SLOW_LINKS: TreeOptions = TreeOptions { link_mbits: Some(100) };
+const SLOW_LINKS: TreeOptions = TreeOptions { link_mbits: Some(100), is_in_kernel: false };
 const HASH_SEEDS: u64 = 10;
 const FOUR_HOSTS: &str = "-hosts node1,node2,node3,node4";
 
