@@ -3,6 +3,7 @@
 #ifdef STUBS
 __attribute__((noipa)) int MPI_Bcast(void *buffer, int count, int type, int root, int communicator) { return 42; }
 int broadcast(void) { return MPI_Bcast(0, 0, 0, 0, 0) + 1; }
+int broadcast_by_tail_call(void) { return MPI_Bcast(0, 0, 0, 0, 0); }
 #else
 #include <mpi.h>
 __attribute__((weak)) int MPI_Bcast_c(void *, MPI_Count, MPI_Datatype, int, MPI_Comm);

@@ -91,6 +91,11 @@ impl Connections {
                     format!("it has refused a request, with OpenFlow's error type {kind} and code {code}"),
                 );
             }
+            FromSwitch::TableFull => {
+                let switch = connection.switch;
+                self.warn_once(id, "one of its tables is full".into());
+                return switch;
+            }
             FromSwitch::Features(switch) if connection.switch.is_none() => {
                 connection.switch = Some(switch);
                 connection.name = format!("switch {switch:016x}");
@@ -193,7 +198,7 @@ fn changes(old: &Tables, new: &Tables) -> Vec<ToSwitch> {
     let mut changed: Vec<_> =
         new.flows.iter().filter(|(key, instructions)| old.flows.get(key) != Some(instructions)).collect();
     // Each table's last resort comes first, in case it is small. Then no packet is sent on to a table that is not ready.
-    changed.sort_by_key(|(key, _)| (key.priority != 0, Reverse(key.table)));
+    changed.sort_by_key(|(key, _)| (key.priority != 0, Reverse(key.table), Reverse(key.priority)));
     messages
         .extend(changed.into_iter().map(|(key, instructions)| ToSwitch::add_flow(key.clone(), instructions.clone())));
     messages

@@ -185,7 +185,7 @@ impl Controller {
             return;
         }
         self.config.max_flows = LEAST_MAX_FLOWS.max(self.config.max_flows / 2);
-        tracing::warn!("a switch's table is full, so max_flows is lowered to {}", self.config.max_flows);
+        tracing::warn!("max_flows is lowered to {}", self.config.max_flows);
         self.routes.clear(&mut self.load, &mut self.connections);
         self.routes.set_limit(&self.config);
         for switch in self.connections.controlled_switches() {

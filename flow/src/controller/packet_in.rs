@@ -39,7 +39,14 @@ impl Controller {
         if !is_from_a_host || is_multicast(packet.source) || packet.source == CONTROLLER_MAC {
             return;
         }
-        self.are_tables_stale |= self.hosts.learn(packet, ingress, now);
+        let is_news = self.hosts.learn(packet, ingress, now);
+        self.are_tables_stale |= is_news;
+        if is_news && self.hosts.with_mac(packet.source).is_some_and(|host| host.port != ingress) {
+            // The host has bonded links, or has moved in silence. Its answer says where it is to be reached.
+            for (ip, _) in self.hosts.addresses().into_iter().filter(|(_, host)| host.mac == packet.source) {
+                self.flood(&address_query(ip), FloodKind::AddressQuery, None, now);
+            }
+        }
         if is_multicast(packet.destination) && !is_for_one_link(packet.destination) {
             let kind = if packet.claimed_ip.is_some() { FloodKind::AddressQuery } else { FloodKind::Other };
             self.flood(frame, kind, Some(ingress), now);

@@ -4,7 +4,10 @@ use super::{
     tables::{ROUTES, SOURCES},
     *,
 };
-use crate::openflow::{Action, FlowKey, LOCAL, PortDescription, PortNumber};
+use crate::{
+    openflow::{Action, FlowKey, LOCAL, PortDescription, PortNumber},
+    packet::address_query,
+};
 use ckpt_abi::flow::Tag;
 use etherparse::{ArpEthIpv4Packet, ArpOperation, PacketBuilder};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
@@ -185,10 +188,11 @@ fn a_flooded_frame_that_comes_back_is_neither_flooded_again_nor_moves_its_host()
 }
 
 #[test]
-fn a_host_that_sends_from_two_ports_stays_where_it_has_announced_itself() {
+fn a_host_that_sends_from_two_ports_is_asked_and_meanwhile_stays_where_it_has_announced_itself() {
     let mut network = Network::new("", &SWITCHES);
     network.announce(1, 1);
     network.packet_in(2, SOURCES, tagged(Primitive::Send, 0, 2));
+    assert_eq!(network.packets_to_hosts.pop(), Some((4, address_query([10, 0, 0, 1].into()))));
     let hosts = &network.controller.hosts;
     assert_eq!(Vec::from_iter(hosts.senders().map(|host| host.port.switch)), [1, 2]);
     assert_eq!(Vec::from_iter(hosts.all().map(|host| host.port.switch)), [1]);

@@ -127,8 +127,9 @@ mpi_functions! {
     Rma, None, [1, 4, 8] => Get_accumulate, Rget_accumulate;
     Rma, None, [] => Fetch_and_op, Compare_and_swap, Win_fence, Win_post, Win_start, Win_lock, Win_lock_all;
     Other, Some(0), [] => Comm_dup, Comm_idup, Comm_split, Comm_split_type, Comm_create, Comm_create_group;
-    Other, Some(0), [] => Cart_create, File_open;
-    Other, None, [2] => File_read_all, File_write_all;
+    Other, Some(0), [] => Comm_dup_with_info, Cart_create, Cart_sub, Graph_create, Dist_graph_create;
+    Other, Some(0), [] => Dist_graph_create_adjacent, Intercomm_create, Intercomm_merge, File_open;
+    Other, None, [2] => File_read_all, File_write_all, File_read_ordered, File_write_ordered;
     Other, None, [3] => File_read_at_all, File_write_at_all;
     Other, None, [] => File_close;
 }

@@ -60,7 +60,8 @@ impl MpiFunction {
             return Some(definition);
         }
         let beside_caller = self.search(|name| symbols::find_beside(caller, name));
-        let definition = beside_caller.or_else(|| self.search(symbols::find_in_mpi_libraries))?;
+        // After a tail call, the return address is not in the library that has called.
+        let definition = beside_caller.or_else(|| self.search(symbols::find_anywhere))?;
         known().insert(caller, definition);
         Some(definition)
     }

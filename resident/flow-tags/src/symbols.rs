@@ -47,9 +47,11 @@ pub fn find_beside(address: usize, name: &CStr) -> Option<usize> {
     find_from(&library_at(address)?, name)
 }
 
-/// Looks for a symbol in the MPI libraries, even in those that an interpreter has opened privately.
-pub fn find_in_mpi_libraries(name: &CStr) -> Option<usize> {
-    let libraries = libraries_where(|library| file_name(path_of(library)).starts_with(b"libmpi"));
+/// Looks for a symbol in all other libraries, even in those that an interpreter has opened privately. MPI's come first.
+pub fn find_anywhere(name: &CStr) -> Option<usize> {
+    let this_library = library_at(file_name as *const () as usize);
+    let mut libraries = libraries_where(|library| Some(path_of(library)) != this_library.as_deref());
+    libraries.sort_by_key(|path| !file_name(path).starts_with(b"libmpi"));
     libraries.iter().find_map(|path| find_from(path, name))
 }
 

@@ -122,11 +122,12 @@ fn an_interpreters_modules_each_reach_their_own_mpi_even_by_a_form_that_it_lacks
     let stubs = program_with("stubs", Mpi::None, &["-shared", "-fPIC", "-DSTUBS"]);
     let real = program_with("stubs", Mpi::Mpich3, &["-shared", "-fPIC"]);
     let script = format!(
-        "from ctypes import CDLL\nmodules = CDLL({stubs:?}), CDLL({real:?})\nprint([m.broadcast() for m in modules])"
+        "from ctypes import CDLL\nstubs = CDLL({stubs:?})\nfirst = stubs.broadcast_by_tail_call()\n\
+         real = CDLL({real:?})\nprint([first, stubs.broadcast(), real.broadcast()])"
     );
     cluster.write("job.py", script);
     let (outcome, by_host) = sniff(&cluster, "ckpt run --flow-tags -hosts node1,node2 /usr/bin/python3 job.py");
-    assert_eq!(outcome.stdout, "[43, 44]\n[43, 44]\n");
+    assert_eq!(outcome.stdout, "[42, 43, 44]\n[42, 43, 44]\n");
     assert!(bytes_in_dscp(&by_host.concat(), Bcast) > 0);
 }
 
