@@ -25,6 +25,7 @@ mod job;
 mod launch;
 mod launcher_costs;
 pub mod link_messages;
+pub mod measure;
 mod outcome;
 mod process;
 mod programs;

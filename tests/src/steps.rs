@@ -59,11 +59,17 @@ impl Cluster {
         self.hold_at(u64::MAX);
     }
 
+    /// Lets a held job go on to this step, and holds it there.
+    #[track_caller]
+    pub fn go_to(&self, job: &mut Job, step: u64) {
+        self.hold_at(step);
+        job.wait_for_step(step);
+    }
+
     /// Lets a held job go on to this step, and checkpoints it there.
     #[track_caller]
     pub fn checkpoint_at(&self, job: &mut Job, step: u64) -> u64 {
-        self.hold_at(step);
-        job.wait_for_step(step);
+        self.go_to(job, step);
         job.checkpoint()
     }
 

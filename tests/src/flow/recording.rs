@@ -1,11 +1,8 @@
 //! The spines' counters over time, beside the phases that `tests/programs/phases.c` reports.
 
 use super::FatTree;
-use crate::Job;
-use std::{
-    thread,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use crate::{Job, measure::wall_clock};
+use std::{thread, time::Duration};
 
 const SAMPLING_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -26,7 +23,7 @@ pub struct Phase {
 impl Recording {
     /// Records until `job` has ended, which must succeed.
     pub fn of(tree: &FatTree, mut job: Job) -> Self {
-        let sample = || (SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64(), tree.spine_bytes());
+        let sample = || (wall_clock(), tree.spine_bytes());
         let mut samples = Vec::new();
         let outcome = thread::scope(|scope| {
             let waiter = scope.spawn(|| job.wait());

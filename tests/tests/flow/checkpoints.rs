@@ -1,6 +1,6 @@
 //! Tags and routes across checkpoints, restarts and moves.
 
-use crate::{MPI_ON_SPINE1, bytes_in_dscp, go_to, start, wait_for_traffic_on};
+use crate::{MPI_ON_SPINE1, bytes_in_dscp, start, wait_for_traffic_on};
 use ckpt_abi::flow::{Primitive, Tag, VARIABLE};
 use ckpt_tests::{
     Cluster, ClusterOptions, Job, Mpi, Steps,
@@ -51,7 +51,7 @@ fn follow_a_job(mpi: Mpi, options: ClusterOptions) {
 
     // Each rank changes its leaf.
     let mut job = cluster.start("ckpt restart -hosts node4,node3");
-    go_to(&cluster, &mut job, 3);
+    cluster.go_to(&mut job, 3);
     wait_for_sends(&cluster, &mut job, "node4", 0);
     wait_for_sends(&cluster, &mut job, "node3", 1);
     wait_for_traffic_on(&tree, &mut job, 0);
@@ -78,7 +78,7 @@ fn a_job_goes_from_dscp_to_tags_and_back_as_its_hosts_have_taggers() {
     cluster.crash(job);
 
     let mut job = cluster.start("ckpt restart -hosts node3,node4");
-    go_to(&cluster, &mut job, 3);
+    cluster.go_to(&mut job, 3);
     wait_for_sends(&cluster, &mut job, "node3", 0);
     assert!(!job.stderr().contains("DSCP"));
     cluster.run("ckpt move node3 node1").assert_success();

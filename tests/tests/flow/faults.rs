@@ -1,6 +1,6 @@
 //! Faults of the network and of the controller, none of which may cost a job more than time.
 
-use crate::{MPI_ON_SPINE1, go_to, start, wait_for_traffic_on};
+use crate::{MPI_ON_SPINE1, start, wait_for_traffic_on};
 use ckpt_tests::{Cluster, Mpi, Steps, flow::FatTree};
 
 #[test]
@@ -18,7 +18,7 @@ fn a_job_outlives_lost_links_and_returns_to_its_spine() {
         wait_for_traffic_on(&tree, &mut job, 0);
         tree.shell(fault);
         wait_for_traffic_on(&tree, &mut job, 1);
-        go_to(&cluster, &mut job, step);
+        cluster.go_to(&mut job, step);
         tree.shell(repair);
     }
     wait_for_traffic_on(&tree, &mut job, 0);
@@ -44,7 +44,7 @@ fn a_job_outlives_a_restarted_controller_and_restarted_switches() {
     tree.shell("pid=$(cat /run/ovs-vswitchd.pid); kill -KILL $pid; tail --pid=$pid -s 0.01 -f /dev/null");
     controller.wait_for_stderr("switch spine1 is disconnected");
     tree.start_switches();
-    go_to(&cluster, &mut job, 3);
+    cluster.go_to(&mut job, 3);
     wait_for_traffic_on(&tree, &mut job, 1);
 
     // One switch loses its controller and its flows, while the others go on.

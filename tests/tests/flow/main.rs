@@ -27,11 +27,6 @@ fn start(cluster: &Cluster, options: &str, app: &Steps) -> Job {
     job
 }
 
-fn go_to(cluster: &Cluster, job: &mut Job, step: u64) {
-    cluster.hold_at(step);
-    job.wait_for_step(step);
-}
-
 /// Waits for a stretch of a held job's traffic of which this spine, counted from 0, carries nearly all.
 #[track_caller]
 fn wait_for_traffic_on(tree: &FatTree, job: &mut Job, spine: usize) {

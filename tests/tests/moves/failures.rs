@@ -1,6 +1,6 @@
 //! Moves that fail. The job must go on where it was.
 
-use crate::{FOUR_RANKS, assert_ends_well, go_to, move_ranks, start};
+use crate::{FOUR_RANKS, assert_ends_well, move_ranks, start};
 use ckpt_abi::paths::WORK;
 use ckpt_tests::{Cluster, HostOptions, Mpi, Steps, tools, wait_until};
 
@@ -45,7 +45,7 @@ fn the_new_host_may_die_in_any_step() {
         new_host.kill();
         command.wait().assert_code(125).assert_stderr("the job goes on");
         cluster.remove_host("new");
-        go_to(&cluster, &mut job, step);
+        cluster.go_to(&mut job, step);
     }
     std::fs::remove_file(cluster.host("node1").path("/tmp/wait")).unwrap();
     job.checkpoint();
@@ -67,7 +67,7 @@ fn a_new_host_that_falls_silent_is_not_taken_for_an_outage_of_the_launchers_netw
     job.wait_for_stderr("move: Arrive");
     cluster.host("node1").cut_off();
     command.wait().assert_code(125).assert_stderr("the job goes on");
-    go_to(&cluster, &mut job, 3);
+    cluster.go_to(&mut job, 3);
     assert!(!cluster.read("checkpoints/notes/events.jsonl").contains("outage"));
     cluster.remove_host("node1");
     assert_ends_well(&cluster, job, &app, 2);

@@ -1,6 +1,6 @@
 //! Moves that succeed.
 
-use crate::{FOUR_RANKS, assert_ends_well, go_to, move_ranks, start};
+use crate::{FOUR_RANKS, assert_ends_well, move_ranks, start};
 use ckpt_tests::{Cluster, Mpi, Steps, for_each_library, program, require, wait_until};
 use serde_json::json;
 use std::process::Stdio;
@@ -22,9 +22,9 @@ fn a_job_moves_away_together_and_back(mpi: Mpi) {
     assert_eq!(cluster.host("node1").processes().into_iter().map(|process| process.pid).max(), staying);
     assert_eq!(cluster.checkpoints(), [0; 0]);
 
-    go_to(&cluster, &mut job, 3);
+    cluster.go_to(&mut job, 3);
     move_ranks(&cluster, "node1", "node3");
-    go_to(&cluster, &mut job, 4);
+    cluster.go_to(&mut job, 4);
     job.checkpoint();
     move_ranks(&cluster, "node3", "node2");
     assert_ends_well(&cluster, job, &app, 4);
@@ -38,7 +38,7 @@ fn ranks_that_use_the_stand_in_libfabric_move() {
     let app = Steps::new(Mpi::Mpich5).with("--pattern all --steps 5");
     let mut job = start(&cluster, &format!("--ckpoint-network rdma -genv FI_PROVIDER tcp {FOUR_RANKS}"), &app);
     move_ranks(&cluster, "node1", "node3");
-    go_to(&cluster, &mut job, 3);
+    cluster.go_to(&mut job, 3);
     job.checkpoint();
     assert_eq!(cluster.run("ckpt status --json").json()["provider"], "tcp");
     assert_ends_well(&cluster, job, &app, 4);

@@ -25,11 +25,6 @@ fn move_ranks(cluster: &Cluster, from: &str, to: &str) -> Value {
     moved
 }
 
-fn go_to(cluster: &Cluster, job: &mut Job, step: u64) {
-    cluster.hold_at(step);
-    job.wait_for_step(step);
-}
-
 /// The job must give the result of an uninterrupted run, and take no step twice.
 #[track_caller]
 fn assert_ends_well(cluster: &Cluster, mut job: Job, app: &Steps, ranks: usize) {

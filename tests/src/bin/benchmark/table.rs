@@ -1,5 +1,6 @@
 //! Collects pairs of measurements, and prints their medians and ratios.
 
+use ckpt_tests::measure::median;
 use std::fmt;
 use std::process::{Command, Stdio};
 use std::time::Instant;
@@ -22,17 +23,12 @@ impl fmt::Display for Table {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{:44}{:>10}{:>10}{:>7}  range", "", "ckpt", "baseline", "ratio")?;
         for (measure, pairs) in &self.0 {
-            let sorted = |value: fn(&[f64; 2]) -> f64| {
-                let mut values: Vec<f64> = pairs.iter().map(value).collect();
-                values.sort_by(f64::total_cmp);
-                values
-            };
-            let columns = [sorted(|pair| pair[0]), sorted(|pair| pair[1]), sorted(|pair| pair[0] / pair[1])];
-            let [ours, baseline, ratio] = columns
-                .each_ref()
-                .map(|values| f64::midpoint(values[(values.len() - 1) / 2], values[values.len() / 2]));
-            let least = columns[2][0];
-            let most = columns[2][pairs.len() - 1];
+            let ours = median(pairs.iter().map(|pair| pair[0]));
+            let baseline = median(pairs.iter().map(|pair| pair[1]));
+            let ratios = pairs.iter().map(|pair| pair[0] / pair[1]);
+            let ratio = median(ratios.clone());
+            let least = ratios.clone().fold(f64::INFINITY, f64::min);
+            let most = ratios.fold(f64::NEG_INFINITY, f64::max);
             writeln!(out, "{measure:44}{ours:10.3}{baseline:10.3}{ratio:7.2}  {least:.2} to {most:.2}")?;
         }
         Ok(())

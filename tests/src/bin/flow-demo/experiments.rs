@@ -3,13 +3,11 @@
 use ckpt_tests::{
     Cluster, Job, Mpi,
     flow::{FatTree, Recording, TreeOptions, install_tagger, make_hub},
+    measure::{median, wall_clock},
     program,
 };
 use serde::Serialize;
-use std::{
-    fs,
-    time::{SystemTime, UNIX_EPOCH},
-};
+use std::fs;
 
 /// The speed of the links between leaves and spines, where they are to be what limits a job.
 const SLOW_LINKS: TreeOptions = TreeOptions { link_mbits: Some(100), is_in_kernel: false };
@@ -38,14 +36,9 @@ impl Comparison {
                 times.push(measure(pair, has_tags));
             }
         }
-        let median_ratio = median(tags.iter().zip(&baseline).map(|(tags, baseline)| tags / baseline).collect());
+        let median_ratio = median(tags.iter().zip(&baseline).map(|(tags, baseline)| tags / baseline));
         Self { median_ratio, ratio_of_means: mean(&tags) / mean(&baseline), baseline, tags }
     }
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
 
 fn mean(values: &[f64]) -> f64 {
@@ -111,7 +104,7 @@ pub fn collision() -> Comparison {
     Comparison::of(HASH_SEEDS, |seed, has_tags| {
         let _controller = tree.start_controller(&format!("ecmp_seed = {seed}"));
         let outcome = start(&cluster, has_tags, FOUR_HOSTS, "exchange 4096 5").wait();
-        median(exchanges(&outcome.assert_success().stdout).map(|(start, end)| end - start).collect())
+        median(exchanges(&outcome.assert_success().stdout).map(|(start, end)| end - start))
     })
 }
 
@@ -139,10 +132,6 @@ pub fn partner_copy() -> Comparison {
         let during_copy = exchanges(&outcome.assert_success().stdout).filter(is_during_copy);
         mean(&Vec::from_iter(during_copy.map(|(start, end)| end - start)))
     })
-}
-
-fn wall_clock() -> f64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64()
 }
 
 /// Reads the start and the end of each exchange.
