@@ -54,6 +54,11 @@ impl Config {
         Ok(config)
     }
 
+    /// A switch has this much room for the entries of single flows, and as much again for all others.
+    pub(crate) fn half_of_max_flows(&self) -> usize {
+        self.max_flows / 2
+    }
+
     /// Makes the module of each primitive that does not take ECMP.
     pub(crate) fn modules(&self) -> BTreeMap<Primitive, Box<dyn Module>> {
         let module = |primitive| -> Option<Box<dyn Module>> {

@@ -76,9 +76,8 @@ impl Routes {
         routes
     }
 
-    /// The other half is for the entries that do not belong to one flow.
     pub fn set_limit(&mut self, config: &Config) {
-        self.limit = config.max_flows / 2;
+        self.limit = config.half_of_max_flows();
     }
 
     pub fn has_room(&self, switch: SwitchId) -> bool {

@@ -109,7 +109,7 @@ impl<'a> Planner<'a> {
             entries.extend(self.per_flow.iter().flat_map(|&primitive| primitive_entries(primitive, None, &report)));
         }
         entries.extend(self.addresses.iter().map(|&(ip, host)| (address_query_key(ip), towards(host, switch, None))));
-        let room = self.config.max_flows / 2;
+        let room = self.config.half_of_max_flows();
         Tables { is_cut_short: entries.len() > room, flows: entries.into_iter().take(room).collect(), groups }
     }
 

@@ -87,8 +87,8 @@ pub struct Marker {
     /// When a declaration last met no tagger.
     refused_at: Option<Duration>,
     is_behind_router: bool,
-    /// What the socket's DSCP bits say, if they are set.
-    in_dscp: Option<Primitive>,
+    /// Whether the socket's DSCP bits are set.
+    has_dscp: bool,
 }
 
 impl Marker {
@@ -113,10 +113,10 @@ impl Marker {
 
     fn set_dscp(&mut self, fd: RawFd, identity: &KernelIdentity, primitive: Option<Primitive>) {
         // Set bits are set again, since an older CRIU does not restore them.
-        if self.in_dscp.is_none() && primitive.is_none() {
+        if !self.has_dscp && primitive.is_none() {
             return;
         }
-        self.in_dscp = primitive;
+        self.has_dscp = primitive.is_some();
         let class = primitive.map_or(0, Primitive::traffic_class).into();
         // If this fails, the connection's packets take the route of untagged ones.
         let _ = sys::with_socket(fd, |socket| match identity.peer {
